@@ -1,0 +1,1 @@
+"""`make` for multimodal training data."""

@@ -1,0 +1,285 @@
+"""The recipe's keys. The descriptions here are the source of docs/recipe.md."""
+
+from __future__ import annotations
+
+import os
+import string
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+
+from mm_assets.urls import is_url, without_secrets
+
+Task = Literal["diffusion", "clip", "control", "conversation"]
+Layout = Literal["nemo", "plain"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _ordered(bounds: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
+    low, high = bounds
+    if low is not None and high is not None and low > high:
+        raise ValueError("should be [least, most], but the first is larger")
+    return bounds
+
+
+def _ratio(value: object) -> object:
+    if isinstance(value, str) and ":" in value:
+        width, height = (float(side) for side in value.split(":", 1))
+        return width / height if height else 0
+    return value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Side = Annotated[int, Field(ge=16, le=16384), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
+Range = Annotated[tuple[float | None, float | None], AfterValidator(_ordered)]
+Ratio = Annotated[Positive, BeforeValidator(_ratio)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Source(Section):
+    path: Text = Field(
+        description="File, glob, folder or URL: Parquet, CSV, TSV, JSON, JSON Lines, WebDataset tars, "
+        "or a folder of media with `.txt` captions."
+    )
+    root: Text | None = Field(
+        None, description="Folder, URL or tar that media paths are relative to. By default the table's folder."
+    )
+    media: Text = Field("media", description="Column of paths, URLs, bytes, or Hugging Face `{bytes, path}` structs.")
+    caption: Text | Annotated[Names, Field(min_length=1)] = Field(
+        "caption", description="Caption column, or several. A cell may hold a list of captions."
+    )
+    key: Text | None = Field(None, description="Column that names each row. By default the media's path.")
+    keep: Names = Field((), description="Columns copied into each sample's JSON and into the index.")
+    hint: Text | None = Field(None, description="The second media column of the `control` task.")
+    start: Text | None = Field(None, description="Column with the clip's start in its file: seconds or `HH:MM:SS.mmm`.")
+    end: Text | None = Field(None, description="Column with the clip's end in its file.")
+    transform: Text | None = Field(
+        None, description="`module:function`, DataFrame to DataFrame, applied to each chunk that is read."
+    )
+    asset: Annotated[Names, Field(min_length=1)] | None = Field(
+        None, description="Key of the Dagster asset that makes the table. Its materialization starts a rebuild."
+    )
+    immutable: bool = Field(False, description="Media files never change, so known ones are not looked at again.")
+    encoding: Text | None = Field(None, description="Encoding of a text table, where it cannot be detected.")
+    delimiter: Text | None = Field(None, description="Delimiter of a CSV table, where it cannot be detected.")
+
+    @property
+    def caption_columns(self) -> tuple[str, ...]:
+        return (self.caption,) if isinstance(self.caption, str) else self.caption
+
+
+class Buckets(Section):
+    pixels: Annotated[Count, Field(ge=256)] = Field(description="Most pixels in a frame, such as 262144 for 512×512.")
+    aspect_ratios: Annotated[tuple[Ratio, ...], Field(min_length=1)] = Field(
+        (9 / 16, 3 / 4, 1.0, 4 / 3, 16 / 9), description="Width over height, as numbers or as `16:9`."
+    )
+
+
+class Media(Section):
+    short_side: Side = Field(512, description="The aspect ratio is kept; centre-cropped to the encoder's grid.")
+    image_short_side: Side | None = Field(None, description="Another size for still pictures.")
+    size: tuple[Side, Side] | None = Field(None, description="One exact width and height, in place of `short_side`.")
+    buckets: Buckets | None = Field(None, description="A few shapes of equal area, in place of `short_side`.")
+    upscale: bool = Field(True, description="`false` keeps small pictures small.")
+    frames: Count = Field(33, description="At most; a shorter clip gets the longest length that the encoder takes.")
+    min_frames: Count = Field(1, description="A shorter clip is `too_short`.")
+    fps: Positive | None = Field(None, description="Frame rate to sample at. A clip at or below it keeps its own.")
+    clips: bool | Count = Field(
+        False, description="`true` cuts each video into consecutive windows of `frames`; a number keeps that many."
+    )
+    decoder: Literal["pyav", "decord"] = Field("pyav", description="What decodes video.")
+    quality: Annotated[Count, Field(le=100)] = Field(95, description="JPEG quality of the `clip` and `control` tasks.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_frames > self.frames:
+            raise ValueError(f"min_frames ({self.min_frames}) is above frames ({self.frames}), so no clip could pass")
+        if self.size and self.buckets:
+            raise ValueError("size and buckets both set the shape; keep one of them")
+        return self
+
+
+class Captions(Section):
+    clean: Literal["safe", "wan", "none"] = Field(
+        "safe",
+        description="`safe`: Unicode normal form, control characters, white space. "
+        "`wan`: what Wan's pipeline does to a prompt. `none`: as typed.",
+    )
+    prefix: str = Field("", description="Text put before each caption.")
+    template: Text | None = Field(
+        None, description="Such as `{caption}, by {artist}`: names in braces are the caption and the row's columns."
+    )
+
+    @property
+    def template_columns(self) -> tuple[str, ...]:
+        """The columns that the template names, apart from the caption."""
+        names = (name for _, name, _, _ in string.Formatter().parse(self.template or ""))
+        return tuple(dict.fromkeys(name for name in names if name and name != "caption"))
+
+    @model_validator(mode="after")
+    def _plain_names(self) -> Self:
+        for _, name, spec, conversion in string.Formatter().parse(self.template or ""):
+            if name == "" or spec or conversion:
+                raise ValueError("the template's braces should each hold one column's name and nothing else")
+        return self
+
+
+class Filters(Section):
+    min_side: Count | None = Field(None, description="Least width and height of the source, in pixels.")
+    aspect_ratio: Range | None = Field(None, description="`[least, most]` width over height. `null` leaves an end open.")
+    duration: Range | None = Field(None, description="`[least, most]` seconds of a video. Pictures pass.")
+    caption_length: Range | None = Field(None, description="`[least, most]` characters of the cleaned caption.")
+    columns: dict[str, Range] = Field({}, description="`[least, most]` by column. A row without a number is left out.")
+
+
+class Limits(Section):
+    pixels: Count = Field(250_000_000, description="Pixels in a picture or frame. Above it: `too_large`.")
+    download_bytes: Count = Field(2 * 1024**3, description="Size of one download. Above it: `download`.")
+    download_seconds: Positive = Field(600, description="Time for one download, retries included.")
+    caption_characters: Count = Field(100_000, description="Length of a caption. Above it: `too_large`.")
+    decode_seconds: Positive = Field(120, description="Time to decode one picture or clip. Above it: `unreadable`.")
+
+
+class EncoderSettings(Section):
+    model: Text
+    revision: Text | None = Field(None, description="Hub branch, tag or commit. By default the first build's commit.")
+    subfolder: Text | None = Field(None, description="Folder of the model within its repository.")
+    precision: Precision = Field("auto", description="What the model computes in.")
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = Field(
+        "auto", description="`auto` is CUDA when it is there; or `cpu`, `cuda`, `cuda:1`, `mps`."
+    )
+    batch_size: Literal["auto"] | Count = Field("auto", description="Samples in a batch.")
+
+
+class TextEncoderSettings(EncoderSettings):
+    model: Text = Field("google-t5/t5-small", description="Hub name or folder of a T5, Flan-T5 or UMT5.")
+    tokenizer: Text | None = Field(None, description="Hub name or folder of the tokenizer, if not the model's.")
+    max_tokens: Annotated[Count, Field(ge=2)] = Field(512, description="A longer caption is cut, its end token kept.")
+
+
+class VideoEncoderSettings(EncoderSettings):
+    model: Text = Field(
+        "dct", description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`."
+    )
+    normalize: Literal["auto"] | bool = Field("auto", description="Store latents scaled by the model's own statistics.")
+
+
+class Schedule(Section):
+    cron: Text = Field(description="When to rebuild, such as `0 3 * * *`.")
+    timezone: Text = Field("UTC", description="IANA name, such as `Europe/Paris`.")
+
+    @model_validator(mode="after")
+    def _valid(self) -> Self:
+        try:
+            zone = ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{self.timezone!r} is no time zone; use a name such as Europe/Paris") from None
+        if self.cron not in ("@hourly", "@daily", "@weekly", "@monthly"):
+            try:
+                if len(self.cron.split()) != 5:
+                    raise CronSimError("it needs five fields")
+                CronSim(self.cron, datetime.now(zone))
+            except CronSimError as error:
+                raise ValueError(f"{self.cron!r} is no cron line ({error}); `0 3 * * *` is 03:00 each day") from None
+        return self
+
+
+class Retention(Section):
+    versions: Count = Field(3, description="This many of the latest versions stay.")
+    days: Annotated[float, Field(ge=0)] = Field(14, description="So does any that was superseded under this long ago.")
+
+
+class Compute(Section):
+    kind: Literal["local", "ray"] = Field("local", description="Where the stages run.")
+    devices: Names = Field(
+        (), description="`local`: one worker for each, such as `[cuda:0, cuda:1]`. By default each visible GPU."
+    )
+    address: Text = Field("auto", description="`ray`: the cluster's address.")
+    workers: Count | None = Field(None, description="`ray`: workers for each stage. By default as many as fit.")
+    gpus_per_worker: Annotated[float, Field(ge=0)] | None = Field(
+        None, description="`ray`: the GPU share of an encoding worker. By default 1, or 0 on a cluster with none."
+    )
+    cpus_per_worker: Count | None = Field(None, description="Cores of a worker, for its threads and its decoders.")
+
+
+class Recipe(Section):
+    """A dataset's recipe. Paths are held as typed; `resolve` makes them absolute."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")] = Field(
+        description="Prefix of the asset keys: letters, digits, `_` and `-`."
+    )
+    task: Task = Field("diffusion", description="What kind of samples to build.")
+    source: Source
+    output: Text = Field(description="Folder or URL of the dataset.")
+    samples_per_shard: Count = Field(1000, description="Rows planned for each shard.")
+    validation: Share = Field(0.0, description="Share of rows, chosen by a hash of the key, in the `val` split.")
+    max_rejected: Share = Field(0.25, description="Above this share of faulty rows, nothing is published.")
+    layout: Layout = Field("nemo", description="How a `diffusion` sample is stored.")
+    watch: bool = Field(False, description="Rebuild when the source changes, while Dagster's daemon runs.")
+    schedule: Schedule | None = None
+    media: Media = Media()
+    captions: Captions = Captions()
+    filters: Filters = Filters()
+    text_encoder: TextEncoderSettings = TextEncoderSettings()
+    video_encoder: VideoEncoderSettings = VideoEncoderSettings()
+    retention: Retention = Retention()
+    limits: Limits = Limits()
+    compute: Compute = Compute()
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @model_validator(mode="after")
+    def _fits_task(self) -> Self:
+        if self.task == "control" and not self.source.hint:
+            raise ValueError("the `control` task needs source.hint, the column of hint pictures")
+        if self.task != "control" and self.source.hint:
+            raise ValueError("source.hint is only for `task: control`")
+        if self.task != "diffusion" and (self.source.start or self.source.end or self.media.clips):
+            raise ValueError("source.start, source.end and media.clips are only for `task: diffusion`")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        """What relative paths, and the modules of `module:function`, are found from."""
+        return self._folder
+
+    def in_folder(self, folder: Path) -> Recipe:
+        moved = self.model_copy()
+        moved._folder = folder.absolute()
+        return moved
+
+    def resolve(self, path: str) -> str:
+        """A URL as it is; any other path made absolute."""
+        return path if is_url(path) else os.path.normpath(self.folder / os.path.expanduser(path))
+
+    def public(self) -> dict[str, Any]:
+        """The recipe as JSON data, without the credentials and tokens of its URLs."""
+        data: dict[str, Any] = _scrubbed(self.model_dump(mode="json"))
+        return data
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _scrubbed(item) for name, item in value.items()}
+    return without_secrets(value) if isinstance(value, str) else value

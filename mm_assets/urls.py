@@ -1,0 +1,29 @@
+"""URLs, and their form that is safe to publish."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*://")
+_URL_IN_TEXT = re.compile(r"\b[A-Za-z][A-Za-z0-9+.-]{1,20}://[^\s\"<>]+")
+_CREDENTIALS = re.compile(r"://[^/?#]*@")
+
+
+def is_url(text: str) -> bool:
+    return _URL.match(text) is not None
+
+
+def public_url(text: str) -> str:
+    """A URL without its credentials, and with a digest in place of its query. Other text is returned as it is."""
+    if not is_url(text):
+        return text
+    address, *query = re.split(r"[?#]", _CREDENTIALS.sub("://", text, count=1), maxsplit=1)
+    if not any(query):
+        return address
+    return f"{address}?{hashlib.sha256(query[0].encode(errors='replace')).hexdigest()[:16]}"
+
+
+def without_secrets(text: str) -> str:
+    """`text` with each URL in it made public."""
+    return _URL_IN_TEXT.sub(lambda match: public_url(match.group()), text) if "://" in text else text
