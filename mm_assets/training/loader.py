@@ -1,0 +1,379 @@
+"""The DataLoader that every task shares: order, ranks, blending, resume and workers.
+
+A task supplies only a `Feed`: how many samples each dataset has, and a function from draws to a batch.
+
+    def clip_loader(path, batch_size, *, split="train", image_size=224, **options: Unpack[LoaderOptions]) -> Loader:
+        def prepare(paths: list[Any], training: bool) -> Feed:
+            datasets = [open_dataset(path, split) for path in paths]
+            sources = [Source(samples.path, samples.version, len(samples)) for samples in datasets]
+            return Feed(sources, ClipBatches(datasets, image_size, training))
+
+        return Loader(path, prepare, batch_size, split, **options)
+"""
+
+from __future__ import annotations
+
+import logging
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from mm_assets.errors import DatasetError, UsageError
+from mm_assets.training.blend import Paths, read_blend
+from mm_assets.training.order import Deal, Draw, Epoch, Order, Remainder, deal
+from mm_assets.training.transport import Parcel
+
+logger = logging.getLogger(__name__)
+
+Batch = dict[str, Any]
+Rows = list[list[Draw]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One opened dataset. Its usable samples are numbered from 0 to `size`, and `Draw.sample` is such a number."""
+
+    path: Any  # fixed and JSON-able: given to `prepare` again, it opens the same data
+    version: int | str | None  # a resume refuses another
+    size: int
+    left_out: Mapping[str, int] = field(default_factory=dict)  # reason -> count, not part of `size`
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What a task gives the loader.
+
+    `collate` is picklable and runs in the workers. It gets one list of draws for each row of the batch (a single
+    draw, or a pack's) and returns a dict with a flat list of `keys`; the loader adds `consumed_samples`.
+    """
+
+    sources: Sequence[Source]
+    collate: Callable[[Rows], Batch]
+    lengths: Sequence[NDArray[np.integer[Any]]] | None = None  # to pack: [size] for each source, 1 to `capacity`
+    capacity: int = 0
+    shapes: Sequence[NDArray[np.integer[Any]]] | None = None  # to batch equal shapes: [size, k] for each source
+
+
+class LoaderOptions(TypedDict, total=False):
+    """The options that every loader takes. `Loader` describes them."""
+
+    seed: int
+    rank: int | None
+    world_size: int | None
+    num_workers: int
+    consumed_samples: int
+    state: Mapping[str, Any] | None
+    weights: Sequence[float] | None
+    training: bool | None
+    shuffle: bool | None
+    remainder: Remainder | None
+    full_batches: bool
+    pin_memory: bool
+    persistent_workers: bool
+    prefetch_factor: int | None
+    multiprocessing_context: Any
+    timeout: float
+
+
+class Loader(DataLoader[Batch]):
+    """One pass is the rest of an epoch, and the next pass is the next epoch.
+
+    - `prepare(paths, training)` opens the datasets. It is called again if a saved state names other versions.
+    - `rank` and `world_size` come from torch.distributed unless given.
+    - `consumed_samples`, from any batch of any rank, resumes after that batch. `state`, from `state_dict`, does
+      too, and on the same versions of the datasets.
+    - `training` is true for the split "train". Without it there is no shuffling, weighting, dropping or repeating,
+      and a pass that was broken off starts again.
+    - `remainder` ("drop" or "repeat") says how ranks get equal numbers of batches where short last batches cannot
+      do it; with `full_batches` there are no short ones.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        prepare: Callable[[list[Any], bool], Feed],
+        batch_size: int,
+        split: str = "train",
+        *,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_workers: int = 0,
+        consumed_samples: int = 0,
+        state: Mapping[str, Any] | None = None,
+        weights: Sequence[float] | None = None,
+        training: bool | None = None,
+        shuffle: bool | None = None,
+        remainder: Remainder | None = None,
+        full_batches: bool = False,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+        multiprocessing_context: Any = None,
+        timeout: float = 0,
+    ) -> None:
+        self.split = split
+        self.training = split == "train" if training is None else training
+        self.shuffle = self.training if shuffle is None else shuffle
+        self.seed = whole_number("seed", seed, 0)
+        self.rank, self.world_size = _place(rank, world_size)
+        if remainder is not None and remainder not in get_args(Remainder):
+            raise UsageError(f"remainder must be 'drop', 'repeat' or 'keep', not {remainder!r}.")
+        self.remainder: Remainder = (remainder or "drop") if self.training else "keep"
+        self.full_batches = full_batches
+        self.rows = whole_number("batch_size", batch_size, 1)
+        self._prepare = prepare
+        self._batches, self._requests = _Batches(), _Requests()
+        self._running: _Pass | None = None
+        paths, self._weights = read_blend(path, weights)
+        self._count = len(paths)
+
+        workers = whole_number("num_workers", num_workers, 0) > 0
+        super().__init__(
+            self._batches,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            persistent_workers=persistent_workers and workers,
+            prefetch_factor=prefetch_factor if workers else None,
+            multiprocessing_context=multiprocessing_context if workers else None,
+            timeout=timeout if workers else 0,
+            # Otherwise each pass draws from torch's global generator, and a resumed run's noise would differ.
+            generator=torch.Generator().manual_seed(self.seed),
+        )
+        # The batches are made here and not by DataLoader, but trainers read this attribute.
+        object.__setattr__(self, "batch_size", self.rows)
+
+        self._sources: Sequence[Source] = []
+        if state is not None:
+            if consumed_samples:
+                raise UsageError("Both `state` and `consumed_samples` were given. The state holds the position.")
+            self.load_state_dict(state)
+        else:
+            self._open(paths)
+            self._seek(consumed_samples)
+
+    @property
+    def sources(self) -> Sequence[Source]:
+        return self._sources
+
+    @property
+    def samples_per_epoch(self) -> int:
+        return len(self._order)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self.consumed_samples // max(len(self._order), 1)
+
+    @property
+    def left_out(self) -> dict[str, int]:
+        """How many samples no epoch holds, by reason."""
+        return dict(sum((Counter(source.left_out) for source in self._sources), Counter[str]()))
+
+    def __len__(self) -> int:
+        """This rank's batches in the pass that is running, or else in the next one."""
+        return len((self._running or self._next_pass()).deal)
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        current = self._running = self._requests.current = self._next_pass()
+        try:
+            for item in super().__iter__():
+                batch = item.unwrap() if isinstance(item, Parcel) else item
+                # The position follows what was handed out, not what the workers have fetched ahead.
+                self.consumed_samples = batch["consumed_samples"]
+                if self.training:
+                    self._start = self.consumed_samples
+                yield batch
+                if self._running is not current:
+                    raise UsageError("This pass was ended by a newer pass over the same loader, or by a loaded state.")
+            self._start = self.consumed_samples = current.end
+        finally:
+            if self._running is current:
+                self._running = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, as plain data. In training it is equal on all ranks."""
+        return {
+            "consumed_samples": self.consumed_samples,
+            "datasets": [{"path": source.path, "version": source.version} for source in self._sources],
+            "split": self.split,
+            "seed": self.seed,
+            "order": self._digest,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position, in the versions of the datasets that it names and with its seed."""
+        if missing := {"consumed_samples", "datasets", "split", "seed", "order"} - set(state):
+            raise UsageError(f"This is not a loader's state: it lacks {', '.join(sorted(missing))}.")
+        if (len(state["datasets"]), state["split"]) != (self._count, self.split):
+            raise UsageError(
+                f"The state is of the split {state['split']!r} of {len(state['datasets'])} dataset(s), and this "
+                f"loader reads the split {self.split!r} of {self._count}."
+            )
+        paths = [dataset["path"] for dataset in state["datasets"]]
+        if paths != [source.path for source in self._sources] or state["seed"] != self.seed:
+            self.seed = state["seed"]
+            try:
+                self._open(paths)
+            except (DatasetError, UsageError) as error:
+                raise type(error)(
+                    f"The saved state names {', '.join(map(str, paths))}, which cannot be opened: {error} "
+                    "`mm-assets pin` keeps a version for as long as a run needs it."
+                ) from error
+        for source, saved in zip(self._sources, state["datasets"], strict=True):
+            if source.version != saved["version"]:
+                raise DatasetError(f"{source.path} has changed since the state was saved, so it cannot be resumed.")
+        if state["order"] != self._digest:
+            raise UsageError(
+                "The state was saved with another order of samples: the data, or an option that filters, weighs, "
+                "packs or buckets them, differs. Use the same options, or pass only `consumed_samples`."
+            )
+        self._seek(state["consumed_samples"])
+
+    def _open(self, paths: list[Any]) -> None:
+        feed = self._prepare(paths, self.training)
+        weights = self._weights if self.training else None
+        for source, weight in zip(feed.sources, weights or [0.0] * len(paths), strict=True):
+            reasons = ", ".join(f"{count} {reason}" for reason, count in source.left_out.items() if count)
+            if not source.size and (weight or (self.training and not any(each.size for each in feed.sources))):
+                raise UsageError(
+                    f"The split {self.split!r} of {source.path} has no sample to train on"
+                    + (f": all are left out ({reasons}). Loosen the options that do so." if reasons else ".")
+                )
+            if reasons and self.rank == 0:
+                logger.warning("%s: using %d samples and leaving out %s", source.path, source.size, reasons)
+        self._order = Order(
+            [source.size for source in feed.sources],
+            self.seed,
+            self.shuffle,
+            weights,
+            lengths=None if feed.lengths is None else np.concatenate(feed.lengths).astype(np.int64),
+            capacity=feed.capacity,
+            buckets=None if feed.shapes is None else _number_rows(np.concatenate(feed.shapes)),
+            bucket_size=0 if feed.shapes is None else self.rows,
+        )
+        self._digest = self._order.digest()
+        self._sources, self._batches.collate = feed.sources, feed.collate
+        self._planned: tuple[int, Epoch] | None = None
+        self._iterator = None  # persistent workers hold the datasets that were open before
+
+    def _seek(self, consumed_samples: int) -> None:
+        self._start = self.consumed_samples = whole_number("consumed_samples", consumed_samples, 0)
+        self._running = None
+
+    def _next_pass(self) -> _Pass:
+        size = len(self._order)
+        number, position = divmod(self._start, max(size, 1))
+        current = self._pass(number, position)
+        if self.remainder == "drop" and not len(current.deal):
+            # What is left of this epoch is the part to drop.
+            current = self._pass(number + 1, 0)
+            if not len(current.deal):
+                raise UsageError(
+                    f"{size} samples are too few to give {self.world_size} rank(s) a batch each. "
+                    "Use remainder='repeat', or fewer ranks or a smaller batch."
+                )
+        return current
+
+    def _pass(self, number: int, position: int) -> _Pass:
+        if self._planned is None or self._planned[0] != number:
+            self._planned = number, self._order.epoch(number)
+        epoch = self._planned[1]
+        first = int(np.searchsorted(epoch.bounds, position, side="right")) - 1
+        bucketed = self._order.buckets is not None
+        groups, per_batch = len(epoch.bounds) - 1 - first, 1 if bucketed else self.rows
+        mine = deal(groups, per_batch, self.rank, self.world_size, self.remainder, self.full_batches)
+        return _Pass(epoch, number * len(self._order), position, first, mine, bucketed)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One rank's batches from `position`, which lies in group `first`, to the end of an epoch."""
+
+    epoch: Epoch
+    before: int  # the samples of earlier epochs
+    position: int
+    first: int
+    deal: Deal
+    bucketed: bool
+
+    @property
+    def end(self) -> int:
+        return self.before + int(self.epoch.bounds[-1])
+
+    def requests(self) -> Iterator[tuple[Rows, int]]:
+        bounds = self.epoch.bounds
+        for start, stop, taken in zip(self.deal.starts, self.deal.stops, self.deal.taken, strict=True):
+            rows = []
+            for number in range(self.first + start, self.first + stop):
+                group = number % (len(bounds) - 1)
+                begin = self.position if number == self.first else bounds[group]
+                rows.append(self.epoch.draws(begin, bounds[group + 1]))
+            if self.bucketed:
+                rows = [[draw] for draw in rows[0]]
+            yield rows, self.before + int(bounds[self.first + taken])
+
+
+class _Requests:
+    """The sampler. It runs in the trainer's process, so workers, persistent or not, hold no position."""
+
+    current: _Pass
+
+    def __iter__(self) -> Iterator[tuple[Rows, int]]:
+        return self.current.requests()
+
+
+class _Batches(Dataset[Any]):
+    collate: Callable[[Rows], Batch]
+
+    def __getitem__(self, request: tuple[Rows, int]) -> Batch | Parcel:
+        rows, consumed_samples = request
+        batch = self.collate(rows) | {"consumed_samples": consumed_samples}
+        return batch if get_worker_info() is None else Parcel.wrap(batch)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value` as an int, or an error that names the option."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = least - 1
+    if number < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return number
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if world_size is None:
+        world_size = torch.distributed.get_world_size() if distributed else 1
+    world_size = whole_number("world_size", world_size, 1)
+    if rank is None:
+        if world_size > 1 and not distributed:
+            raise UsageError("world_size was given without rank, and torch.distributed is not running. Give both.")
+        rank = torch.distributed.get_rank() if world_size > 1 else 0
+    if whole_number("rank", rank, 0) >= world_size:
+        raise UsageError(f"rank must be below world_size ({world_size}), not {rank}.")
+    return rank, world_size
+
+
+def _number_rows(shapes: NDArray[np.integer[Any]]) -> NDArray[np.int64]:
+    """Equal numbers for equal rows. Column by column, as `np.unique` over rows is slow at a million of them."""
+    numbers = np.zeros(len(shapes), np.int64)
+    for column in shapes.T:
+        numbers = np.unique(numbers * (int(column.max(initial=0)) + 1) + column, return_inverse=True)[1]
+    return numbers
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,105 @@
+"""Planning packs of sequences over a whole epoch, from their lengths alone.
+
+The work is done on the histogram of lengths. A pattern is the longest length left plus a subset-sum of others that
+fills the rest, and one pattern makes many packs, so the cost grows with the distinct lengths and not the samples.
+"""
+
+from __future__ import annotations
+
+import random
+from bisect import bisect_left, bisect_right
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+# How many distinct lengths one subset-sum considers. With more to choose from, an exact fit comes well before this.
+CANDIDATES = 40
+
+
+def plan_packs(lengths: Ints, capacity: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+    """Put every sequence in one pack of at most `capacity` tokens, with the packs in random order.
+
+    Returns `(order, bounds)`: pack `p` holds the sequences `order[bounds[p]:bounds[p + 1]]`.
+    """
+    if len(lengths) == 0:
+        return np.zeros(0, np.int64), np.zeros(1, np.int64)
+    if lengths.min() < 1 or lengths.max() > capacity:
+        raise ValueError(f"lengths from {lengths.min()} to {lengths.max()} cannot be packed into {capacity} tokens")
+    unit = int(np.gcd.reduce(lengths))
+    lengths = lengths // unit
+    distinct, counts = np.unique(lengths, return_counts=True)
+    left = dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+    patterns, repeats = _patterns(left, capacity // unit, random.Random(int(rng.integers(2**63))))
+
+    sizes = np.array([len(pattern) for pattern in patterns])
+    packs = rng.permutation(np.repeat(np.arange(len(patterns)), repeats))
+    bounds = np.concatenate([[0], np.cumsum(sizes[packs])])
+    pattern_starts = np.cumsum(sizes) - sizes
+    places = np.arange(len(lengths)) + np.repeat(pattern_starts[packs] - bounds[:-1], sizes[packs])
+    wanted = np.array([length for pattern in patterns for length in pattern])[places]
+
+    # The k-th place that wants a length gets the k-th sequence of that length, in a random order.
+    shuffled = rng.permutation(len(lengths))
+    order = np.empty(len(lengths), np.int64)
+    order[np.argsort(wanted, kind="stable")] = shuffled[np.argsort(lengths[shuffled], kind="stable")]
+    return order, bounds
+
+
+def _patterns(left: dict[int, int], capacity: int, rng: random.Random) -> tuple[list[list[int]], list[int]]:
+    """Patterns, and how many packs each makes, that use up `left` (length -> count) exactly."""
+    live = sorted(left)
+    patterns, repeats = [], []
+    while live:
+        longest = live[-1]
+        left[longest] -= 1
+        uses = _fill(capacity - longest, _candidates(live, left, capacity - longest, rng), left)
+        left[longest] += 1
+        uses[longest] = uses.get(longest, 0) + 1
+
+        times = min(left[length] // count for length, count in uses.items())
+        if len(live) <= CANDIDATES:
+            # With few lengths, small steps keep any one of them from running out while others still need it.
+            times = -(-times // 16)
+        for length, count in uses.items():
+            left[length] -= count * times
+            if not left[length]:
+                del live[bisect_left(live, length)]
+        patterns.append([length for length, count in uses.items() for _ in range(count)])
+        repeats.append(times)
+    return patterns, repeats
+
+
+def _candidates(live: list[int], left: dict[int, int], gap: int, rng: random.Random) -> list[int]:
+    """Lengths that fit in `gap`, in the order in which to try them: the plentiful and the long first."""
+    fitting = bisect_right(live, gap)
+    if fitting <= CANDIDATES:
+        return sorted(live[:fitting], key=lambda length: -left[length] * length * rng.random())
+    # Short sequences are what closes a gap, so they are kept for last.
+    picks = {live[int(rng.random() * fitting)] for _ in range(CANDIDATES)}
+    return sorted(picks | {live[fitting - 1]}, reverse=True)
+
+
+def _fill(gap: int, candidates: list[int], left: dict[int, int]) -> dict[int, int]:
+    """How many of each length come closest to `gap`. Bit `s` of `sums` says that a total of `s` can be made."""
+    sums, mask = 1, (2 << gap) - 1
+    steps = []
+    for length in candidates:
+        available, count = min(left[length], gap // length), 1
+        while available:
+            # Bundles of 1, 2, 4, ... make every count up to `available`.
+            count = min(count, available)
+            steps.append((sums, length, count))
+            sums |= (sums << length * count) & mask
+            available -= count
+            count *= 2
+        if sums >> gap:
+            break
+    total = sums.bit_length() - 1
+    uses: dict[int, int] = {}
+    for before, length, count in reversed(steps):
+        if not (before >> total) & 1:
+            uses[length] = uses.get(length, 0) + count
+            total -= length * count
+    return uses
