@@ -23,7 +23,7 @@ from typing import Any, TypedDict, get_args
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.training.blend import Paths, read_blend
@@ -130,7 +130,7 @@ class Loader(DataLoader[Batch]):
         self.full_batches = full_batches
         self.rows = whole_number("batch_size", batch_size, 1)
         self._prepare = prepare
-        self._batches, self._requests = _Batches(), _Requests()
+        self._batches, self._requests = _Batches(), _Requests(self.rank, self.world_size)
         self._running: _Pass | None = None
         paths, self._weights = read_blend(path, weights)
         self._count = len(paths)
@@ -179,6 +179,10 @@ class Loader(DataLoader[Batch]):
     def left_out(self) -> dict[str, int]:
         """How many samples no epoch holds, by reason."""
         return dict(sum((Counter(source.left_out) for source in self._sources), Counter[str]()))
+
+    def batches_in_epoch(self, number: int) -> int:
+        """This rank's batches in a whole epoch. Only packs, and buckets of a blend, make it vary."""
+        return len(self._pass(number, 0).deal)
 
     def __len__(self) -> int:
         """This rank's batches in the pass that is running, or else in the next one."""
@@ -324,10 +328,16 @@ class _Pass:
             yield rows, self.before + int(bounds[self.first + taken])
 
 
-class _Requests:
-    """The sampler. It runs in the trainer's process, so workers, persistent or not, hold no position."""
+class _Requests(DistributedSampler[tuple[Rows, int]]):
+    """The sampler. It runs in the trainer's process, so workers, persistent or not, hold no position.
+
+    It is a DistributedSampler so that Lightning does not put its own in its place. `set_epoch` has no effect.
+    """
 
     current: _Pass
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        super().__init__(range(0), world_size, rank)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[tuple[Rows, int]]:
         return self.current.requests()
