@@ -1,0 +1,1 @@
+"""The published format, written and read. docs/format.md describes it."""

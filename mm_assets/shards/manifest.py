@@ -1,0 +1,88 @@
+"""`manifest.json`: what a version holds. It is written last, so a version without one is not whole."""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mm_assets.errors import DatasetError
+from mm_assets.recipe.model import Layout, Task
+from mm_assets.storage import Storage
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+# A dataset may come from anyone, so the names in its manifest cannot lead out of its folder.
+FileName = Annotated[str, Field(pattern=r"^(\.nv-meta/\.?)?[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
+
+
+class ShardEntry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: FileName
+    split: str
+    samples: int
+    size: int
+    sha256: str
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    version: int
+    fingerprint: str
+    name: str
+    task: Task
+    layout: Layout
+    recipe: dict[str, Any]
+    models: dict[str, dict[str, Any]]
+    rows: int
+    packed: int
+    rejected: int
+    samples: int
+    rejected_by_reason: dict[str, int]
+    truncated: int
+    """Captions that were cut to `max_tokens`."""
+    longest_sequence: int
+    """Latent tokens at patches of 2×2×1; 0 for the other tasks."""
+    shards: list[ShardEntry]
+    files: dict[FileName, str]
+    """SHA-256 of every other file but the report."""
+    extra: dict[str, Any] = {}
+
+    @property
+    def splits(self) -> dict[str, int]:
+        """The number of samples in each split that has any."""
+        counts: dict[str, int] = {}
+        for shard in self.shards:
+            counts[shard.split] = counts.get(shard.split, 0) + shard.samples
+        return counts
+
+
+def read_manifest(storage: Storage, folder: str = "") -> Manifest:
+    path = f"{folder}/{MANIFEST}" if folder else MANIFEST
+    place = storage.url(path)
+    try:
+        data = json.loads(storage.read(path))
+    except (FileNotFoundError, NotADirectoryError):
+        raise DatasetError(
+            f"{place} is missing, so this version is unfinished, removed or damaged. "
+            "Open the dataset's `current`, or run `mm-assets build` again."
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise DatasetError(f"{place} cannot be read: {error}") from None
+    found = data.get("format_version") if isinstance(data, dict) else None
+    if not isinstance(found, int):
+        raise DatasetError(f"{place} has no format_version, so it is damaged or was not written by mm-assets.")
+    if found > FORMAT_VERSION:
+        raise DatasetError(
+            f"{place} has format_version {found}, and this mm-assets reads up to {FORMAT_VERSION}. Upgrade mm-assets."
+        )
+    try:
+        return Manifest.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise DatasetError(f"{place} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None

@@ -1,0 +1,179 @@
+"""A version's folder: the shards, and all that describes them."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import yaml
+from numpy.typing import NDArray
+
+from mm_assets.errors import BuildError
+from mm_assets.recipe import Recipe
+from mm_assets.shards.card import conversation_features, dataset_card
+from mm_assets.shards.columns import REJECTS, index_types
+from mm_assets.shards.manifest import MANIFEST, Manifest, ShardEntry
+from mm_assets.shards.tar import sample_files
+from mm_assets.shards.tensors import dump_tensors
+from mm_assets.shards.writing import WrittenShard
+from mm_assets.storage import Storage, recording, store
+
+INDEX, REJECTS_FILE, EMPTY_PROMPT = "index.parquet", "rejects.parquet", "empty_prompt.safetensors"
+ROW_GROUP = 32_768
+
+
+@dataclass(frozen=True)
+class Reject:
+    key: str
+    row: int
+    """0-based, among the source's rows."""
+    reason: str
+    detail: str
+
+
+@dataclass
+class IndexTotals:
+    """What the manifest and the card say about the index, added up one shard at a time."""
+
+    truncated: int = 0
+    longest_sequence: int = 0
+    suffixes: set[str] = field(default_factory=set)
+
+    def add(self, shard: pa.Table) -> None:
+        if "files" in shard.column_names:
+            self.suffixes.update(pc.unique(pc.list_flatten(shard["files"])).to_pylist())
+        if "latent_shape" in shard.column_names:
+            shapes = pc.list_flatten(shard["latent_shape"]).to_numpy().reshape(-1, 4).astype(np.int64)
+            self.longest_sequence = max(self.longest_sequence, int(shapes[:, 1:].prod(axis=1).max()) // 4)
+            # The clips of a row share its captions.
+            by_row = dict(zip(shard["key"].to_pylist(), shard["caption_truncated"].to_pylist(), strict=True))
+            self.truncated += sum(map(sum, by_row.values()))
+
+
+def write_version(
+    storage: Storage,
+    folder: str,
+    *,
+    version: int,
+    fingerprint: str,
+    recipe: Recipe,
+    models: Mapping[str, Mapping[str, Any]],
+    shards: Sequence[WrittenShard],
+    rejects: Iterable[Reject],
+    rows: int,
+    empty_prompt: NDArray[Any] | None,
+    extra: Mapping[str, Any] = {},
+) -> Manifest:
+    """Fill the staging `folder`, the manifest last. `empty_prompt` is `[L, D]`.
+
+    Shards without samples are left out, because Energon and `datasets` fail on them.
+    """
+    shards = sorted((shard for shard in shards if shard.samples), key=lambda shard: (len(shard.name), shard.name))
+    shards.sort(key=lambda shard: shard.split)
+    sources = {shard.name: shard.tar for shard in shards} | {f"{shard.name}.idx": shard.idx for shard in shards}
+    # On object storage each link is a request.
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: storage.link(sources[name].path, f"{folder}/{name}"), sources))
+    files = {f"{shard.name}.idx": shard.idx.sha256 for shard in shards}
+
+    totals, reasons = IndexTotals(), Counter[str]()
+    no_rows = pa.schema(index_types(recipe.task))
+    files[INDEX] = _write_table(storage, f"{folder}/{INDEX}", _index_parts(storage, shards, totals), no_rows)
+    files[REJECTS_FILE] = _write_table(storage, f"{folder}/{REJECTS_FILE}", _reject_parts(rejects, reasons), REJECTS)
+    packed, rejected = sum(shard.rows for shard in shards), reasons.total()
+    if rows != packed + rejected:
+        raise BuildError(
+            f"The source has {rows:,} rows, but {packed:,} are packed and {rejected:,} set aside. "
+            "Nothing is published until each row is accounted for once."
+        )
+
+    entries = [
+        ShardEntry(name=s.name, split=s.split, samples=s.samples, size=s.tar.size, sha256=s.tar.sha256) for s in shards
+    ]
+    manifest = Manifest(
+        version=version,
+        fingerprint=fingerprint,
+        name=recipe.name,
+        task=recipe.task,
+        layout=recipe.layout if recipe.task == "diffusion" else "plain",
+        recipe=recipe.public(),
+        models=json.loads(json.dumps(dict(models))),
+        rows=rows,
+        packed=packed,
+        rejected=rejected,
+        samples=sum(shard.samples for shard in shards),
+        rejected_by_reason=dict(sorted(reasons.items())),
+        truncated=totals.truncated,
+        longest_sequence=totals.longest_sequence,
+        shards=entries,
+        files={},
+        extra=dict(extra),
+    )
+    features = []
+    if recipe.task == "conversation" and shards:
+        features = conversation_features(_first_json(storage, shards[0]), sorted(totals.suffixes))
+    small = {name: yaml.safe_dump(data, sort_keys=False).encode() for name, data in energon_metadata(entries).items()}
+    small["README.md"] = dataset_card(manifest, features).encode()
+    if empty_prompt is not None:
+        small[EMPTY_PROMPT] = dump_tensors({"text": empty_prompt.astype(np.float16)})
+    files |= {name: store(storage, f"{folder}/{name}", content).sha256 for name, content in small.items()}
+    manifest = manifest.model_copy(update={"files": dict(sorted(files.items()))})
+    storage.write(f"{folder}/{MANIFEST}", manifest.model_dump_json(indent=1).encode() + b"\n")
+    return manifest
+
+
+def energon_metadata(shards: Sequence[ShardEntry]) -> dict[str, dict[str, Any]]:
+    """The content of each of Megatron-Energon's YAML files."""
+    parts = {split: [shard.name for shard in shards if shard.split == split] for split in ("train", "val", "test")}
+    return {
+        ".nv-meta/.info.yaml": {"shard_counts": {shard.name: shard.samples for shard in shards}},
+        ".nv-meta/split.yaml": {"split_parts": parts, "exclude": []},
+        ".nv-meta/dataset.yaml": {"__module__": "megatron.energon", "__class__": "CrudeWebdataset"},
+    }
+
+
+def _index_parts(storage: Storage, shards: Sequence[WrittenShard], totals: IndexTotals) -> Iterator[pa.Table]:
+    waiting: list[pa.Table] = []
+    schema = None
+    for shard in shards:
+        table = pq.ParquetFile(pa.BufferReader(storage.read(shard.index.path))).read(use_threads=False)
+        schema = schema or table.schema
+        if table.schema != schema:
+            raise BuildError(f"{shard.name} was packed with other columns than {shards[0].name}; pack them again.")
+        totals.add(table)
+        waiting.append(table)
+        if sum(map(len, waiting)) >= ROW_GROUP or shard is shards[-1]:
+            yield pa.concat_tables(waiting)
+            waiting = []
+
+
+def _reject_parts(rejects: Iterable[Reject], reasons: Counter[str]) -> Iterator[pa.Table]:
+    remaining = iter(rejects)
+    while chunk := list(islice(remaining, ROW_GROUP)):
+        reasons.update(reject.reason for reject in chunk)
+        yield pa.table({name: [getattr(reject, name) for reject in chunk] for name in REJECTS.names}, REJECTS)
+
+
+def _write_table(storage: Storage, path: str, parts: Iterator[pa.Table], if_empty: pa.Schema) -> str:
+    """Write the parts as one Parquet file, and return its SHA-256."""
+    part = next(parts, None)
+    schema = if_empty if part is None else part.schema
+    with recording(storage, path) as stream, pq.ParquetWriter(stream, schema, compression="zstd") as writer:
+        while part is not None:
+            writer.write_table(part)
+            part = next(parts, None)
+    return stream.stored.sha256
+
+
+def _first_json(storage: Storage, shard: WrittenShard) -> Any:
+    end = int.from_bytes(storage.read(shard.idx.path, 8, 8), "little")
+    return json.loads(sample_files(storage.read(shard.tar.path, 0, end))["json"])

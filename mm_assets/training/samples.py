@@ -1,0 +1,245 @@
+"""Random access to the samples of a published dataset, or of WebDataset tars that others made."""
+
+from __future__ import annotations
+
+import glob
+import operator
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, SupportsIndex
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from mm_assets.errors import DatasetError, UsageError
+from mm_assets.shards.dataset import Dataset, NotFound, find_version
+from mm_assets.shards.foreign import cached_scan, find_tars, sample_places
+from mm_assets.shards.layouts import as_score, read_diffusion
+from mm_assets.shards.ranges import RangeReader, TarFile
+from mm_assets.storage import open_storage
+from mm_assets.training.members import decode_sample
+from mm_assets.urls import is_url, public_url
+
+Location = str | os.PathLike[str]
+
+_FACTS = pa.schema(
+    {
+        "latent_shape": pa.list_(pa.int32()),
+        "aesthetic_score": pa.float64(),
+        "num_tokens": pa.int32(),
+        "reason": pa.string(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class DiffusionFacts:
+    """What planning an epoch needs to know of each sample."""
+
+    latent_shape: NDArray[np.int32]
+    """`[N, 4]`: C, T, H, W."""
+    aesthetic_score: NDArray[np.float32]
+    num_tokens: NDArray[np.int32]
+    valid: NDArray[np.bool_]
+    reason: NDArray[np.object_]
+    """`non_finite`, `out_of_range` or `unreadable`; empty where the sample is valid."""
+
+
+class Samples:
+    """The samples of one split, by number or by key. Made by `open_dataset`.
+
+    Keys and places are held in flat arrays, which a loader's forked workers share without copying.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        split: str | None,
+        dataset: Dataset | None,
+        tars: Sequence[TarFile],
+        counts: Sequence[int],
+        places: pa.Table,
+        cache_dir: Location | None,
+    ) -> None:
+        self.path = path
+        """Opening it again gives the same samples. Several patterns are on a line each."""
+        self.split = split
+        self.dataset = dataset
+        self.version = dataset.manifest.version if dataset else None
+        self.task: str | None = dataset.manifest.task if dataset else None
+        self._tars = list(tars)
+        self._starts = [0, *np.cumsum(counts).tolist()]
+        self._keys = places["key"].cast(pa.large_string()).combine_chunks()
+        self._offsets, self._sizes = places["offset"].to_numpy(), places["size"].to_numpy()
+        self._reader = RangeReader(cache_dir)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} samples of {self.path}>"
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(self.indices(key))
+
+    def __getitem__(self, item: SupportsIndex | str) -> dict[str, Any]:
+        """A sample's `key`, `caption`, `json` and decoded members. A key with several clips gives the first."""
+        if isinstance(item, str):
+            if not (found := self.indices(item)):
+                raise KeyError(f"There is no sample {item!r} in the {self.split or 'whole'} split of {self.path}.")
+            item = found[0]
+        key, files = self.key(item), self.files(item)
+        try:
+            return decode_sample(key, files)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise DatasetError(f"The sample {key!r} in {self.shard(item)} cannot be decoded: {error}") from error
+
+    def key(self, i: SupportsIndex) -> str:
+        key: str = self._keys[self._position(i)].as_py()
+        return key
+
+    def files(self, i: SupportsIndex) -> dict[str, bytes]:
+        """The members undecoded, by suffix without leading dots."""
+        i = self._position(i)
+        return self._reader.files(self._tar(i), int(self._offsets[i]), int(self._sizes[i]))
+
+    def shard(self, i: SupportsIndex) -> str:
+        """The path or URL of the tar that holds a sample."""
+        return self._tar(self._position(i)).url
+
+    def indices(self, key: str) -> list[int]:
+        """The numbers of all samples with this key."""
+        first, end = (search(self._by_key, key, key=self.key) for search in (bisect_left, bisect_right))
+        return [int(i) for i in self._by_key[first:end]]
+
+    def diffusion_facts(self) -> DiffusionFacts:
+        """From the index; for others' tars, from one scan of each, which is cached."""
+        if self.dataset is None:
+            scans = (cached_scan(tar, "diffusion-1", partial(self._scan, n)) for n, tar in enumerate(self._tars))
+            table = pa.concat_tables(scans)
+            reason = table["reason"].to_numpy()
+            if (reason == "unreadable").all():
+                self._explain_unreadable()
+        elif self.task != "diffusion":
+            raise UsageError(f"{self.path} is a `{self.task}` dataset and has no latents. Use {self.task}_loader.")
+        else:
+            scored = [name for name in self.dataset.columns() if name == "aesthetic_score"]
+            table = self.dataset.index(["latent_shape", "num_tokens", *scored], self.split)
+            reason = np.full(len(self), "", object)
+        return DiffusionFacts(
+            latent_shape=pc.list_flatten(table["latent_shape"]).to_numpy().reshape(-1, 4),
+            aesthetic_score=_scores(table),
+            num_tokens=table["num_tokens"].to_numpy(),
+            valid=reason == "",
+            reason=reason,
+        )
+
+    def _scan(self, shard: int) -> pa.Table:
+        rows = []
+        for i in range(self._starts[shard], self._starts[shard + 1]):
+            files = self.files(i)
+            try:
+                found = read_diffusion(files)
+                score = as_score(found.info.get("aesthetic_score"))
+                row = (found.latent.shape, score, len(found.texts[0]), found.fault() or "")
+            except MemoryError:
+                raise
+            except Exception:
+                row = ((0, 0, 0, 0), 0.0, 0, "unreadable")
+            rows.append(dict(zip(_FACTS.names, row, strict=True)))
+        return pa.Table.from_pylist(rows, _FACTS)
+
+    def _explain_unreadable(self) -> None:
+        try:
+            read_diffusion(self.files(0))
+        except Exception as error:
+            raise DatasetError(
+                f"No sample of {self.path} is a diffusion sample. Of the first, in {self.shard(0)}: {error}."
+            ) from None
+
+    @cached_property
+    def _by_key(self) -> Any:
+        return pc.array_sort_indices(self._keys).to_numpy()
+
+    def _position(self, i: SupportsIndex) -> int:
+        number = operator.index(i)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no sample {number} among {len(self):,}.")
+        return number % len(self)
+
+    def _tar(self, i: int) -> TarFile:
+        return self._tars[bisect_right(self._starts, i) - 1]
+
+
+def _scores(table: pa.Table) -> NDArray[np.float32]:
+    if "aesthetic_score" not in table.column_names:
+        return np.zeros(len(table), np.float32)
+    column = table["aesthetic_score"]
+    if pa.types.is_string(column.type):
+        return np.array([as_score(text) for text in column.to_pylist()], np.float32)
+    return np.asarray(column.cast(pa.float32(), safe=False).fill_null(0).to_numpy())
+
+
+def open_dataset(
+    path: Location | Sequence[Location], split: str | None = "train", cache_dir: Location | None = None
+) -> Samples:
+    """Open a split, or with None all of them.
+
+    `path` is a dataset of ours (`out`, `out/current` or `out/versions/N`) or others' tars (a folder, a glob, a brace
+    pattern, or a list of those), on disk or at a URL. `current` is resolved once, so a rebuild changes nothing under
+    a running trainer. With `cache_dir`, each sample that is read is kept there on local disk.
+    """
+    typed = os.fspath(path).split("\n") if isinstance(path, str | os.PathLike) else [os.fspath(one) for one in path]
+    if not typed or not all(typed):
+        raise NotFound("No dataset was given: the path is empty.")
+    places = [_absolute(place) for place in typed]
+    folders = [
+        place for place in places if os.path.isdir(place) or not (place.endswith(".tar") or glob.has_magic(place))
+    ]
+    ours = [place for place in folders if find_version(place) is not None]
+    if ours and len(places) > 1:
+        raise UsageError(f"{public_url(ours[0])} is a published dataset: open it alone. The loaders can blend several.")
+    if ours:
+        return _published(Dataset(ours[0], cache_dir), split, cache_dir)
+    for folder in folders:
+        if open_storage(folder).names("versions") or open_storage(folder).names("work/locks"):
+            raise NotFound(f"Nothing is published in {public_url(folder)} yet. Run `mm-assets build` to its end.")
+    tars = find_tars(places, split)
+    scans = [sample_places(tar) for tar in tars]
+    fixed = "\n".join(map(public_url, places))
+    if not any(map(len, scans)):
+        raise NotFound(f"The tars at {fixed} hold no samples. WebDataset members are named NAME.SUFFIX.")
+    return Samples(fixed, split, None, tars, [len(scan) for scan in scans], pa.concat_tables(scans), cache_dir)
+
+
+def _absolute(place: str) -> str:
+    place = place.removeprefix("file://")
+    return place.rstrip("/") if is_url(place) else os.path.abspath(os.path.expanduser(place))
+
+
+def _published(dataset: Dataset, split: str | None, cache_dir: Location | None) -> Samples:
+    shards = [shard for shard in dataset.manifest.shards if split in (None, shard.split)]
+    if not shards:
+        there = ", ".join(f"{name} ({count:,} samples)" for name, count in dataset.manifest.splits.items()) or "none"
+        advice = " Raise `validation` in the recipe and build again." if split == "val" else ""
+        raise NotFound(f"{dataset.path} has no samples in a split {split!r}. Its splits: {there}.{advice}")
+    tars = [dataset.tars[shard.name] for shard in shards]
+    # On object storage this would be a request for each shard from each rank; there a short read shows the same.
+    if not is_url(dataset.path):
+        for tar in tars:
+            tar.check_size()
+    places = dataset.index(["key", "offset", "size"], split)
+    counts = [shard.samples for shard in shards]
+    if len(places) != sum(counts):
+        raise DatasetError(f"The index and the manifest of {dataset.path} disagree. Run `mm-assets verify` on it.")
+    return Samples(dataset.path, split, dataset, tars, counts, places, cache_dir)
