@@ -1,0 +1,1 @@
+"""Tables to rows, and the paths and URLs in them to bytes."""

@@ -1,0 +1,95 @@
+"""What a format's reader is asked for, and what it gives."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+from mm_assets.errors import BadSample
+
+CHUNK_ROWS = 8192
+CHUNK_BYTES = 32 * 1024**2
+NAME_COLUMN = "__key__"
+
+# A row, or why it could not be parsed; and about how many bytes it took.
+SizedRecord = tuple[dict[str, Any] | BadSample, int]
+
+
+@lru_cache(maxsize=4096)
+def folded(name: str) -> str:
+    """The form in which ` Image URL ` and `image_url` are the same column."""
+    plain = unicodedata.normalize("NFKC", name).replace("\ufeff", "").replace("\u200b", "")
+    return re.sub(r"[\s_-]+", "_", plain.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Request:
+    """`expected` are the recipe's columns, by which a reader also finds a header. `everything` asks for the rest too."""
+
+    expected: tuple[str, ...] = ()
+    everything: bool = True
+    encoding: str | None = None
+    delimiter: str | None = None
+
+    def expects(self, name: str) -> bool:
+        return folded(name) in map(folded, self.expected)
+
+    def wants(self, name: str) -> bool:
+        return self.everything or self.expects(name)
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows of one file, by column. `header` also names the columns that were not read.
+
+    With `fixed`, the header holds for the whole file; otherwise a later row may bring another column.
+    """
+
+    size: int
+    header: Sequence[str]
+    columns: dict[str, Sequence[Any]]
+    fixed: bool = True
+    faults: dict[int, BadSample] = field(default_factory=dict)
+    decimal_comma: bool = False
+
+    def column(self, name: str) -> Sequence[Any]:
+        """The cells under `name`, however the file spells it; nulls if it is not there."""
+        if name in self.columns and self.fixed:
+            return self.columns[name]
+        spellings = sorted((key for key in self.columns if folded(key) == folded(name)), key=lambda key: key != name)
+        if len(spellings) == 1:
+            return self.columns[spellings[0]]
+        if not spellings:
+            return [None] * self.size
+        rows = zip(*(self.columns[key] for key in spellings), strict=True)
+        return [next((cell for cell in cells if cell is not None), None) for cells in rows]
+
+
+def record_chunks(records: Iterable[SizedRecord], request: Request) -> Iterator[Chunk]:
+    """Chunks of rows that each name their own columns."""
+    held: list[dict[str, Any]] = []
+    faults: dict[int, BadSample] = {}
+    weight = 0
+    for record, size in records:
+        if isinstance(record, BadSample):
+            faults[len(held)] = record
+            record = {}
+        held.append(record)
+        weight += size
+        if len(held) >= CHUNK_ROWS or weight >= CHUNK_BYTES:
+            yield _by_column(held, faults, request)
+            held, faults, weight = [], {}, 0
+    if held:
+        yield _by_column(held, faults, request)
+
+
+def _by_column(records: list[dict[str, Any]], faults: dict[int, BadSample], request: Request) -> Chunk:
+    header = list(dict.fromkeys(chain.from_iterable(records)))
+    wanted = [name for name in header if name == NAME_COLUMN or request.wants(name)]
+    columns: dict[str, Sequence[Any]] = {name: [record.get(name) for record in records] for name in wanted}
+    return Chunk(len(records), header, columns, fixed=False, faults=faults)

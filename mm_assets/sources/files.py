@@ -1,0 +1,195 @@
+"""The files that `source.path` names: one file, a glob, a numbered range or a folder, local or remote."""
+
+from __future__ import annotations
+
+import glob
+import os
+import posixpath
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+from urllib.parse import unquote, urlsplit
+
+from mm_assets.errors import RecipeError
+from mm_assets.recipe.model import Recipe
+from mm_assets.sources.stores import open_store, stamp_of, store_errors
+from mm_assets.sources.suffixes import suffix_of
+from mm_assets.urls import is_url, public_url
+
+_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_PATTERN = re.compile(r"[*?\[]|\{\d+\.\.\d+\}")
+_FILE_SUFFIXES = ("parquet", "pq", "csv", "tsv", "json", "jsonl", "ndjson", "tar", "tgz", "gz", "txt")
+_CLUTTER = ("__MACOSX", "__pycache__", "@eaDir")
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    location: str  # a local path, an HTTP URL, or a path in `store`
+    name: str  # relative to the source's folder, with forward slashes
+    store: Any = None
+    listed_stamp: str = ""
+
+    @property
+    def label(self) -> str:
+        return public_url(self.store.unstrip_protocol(self.location) if self.store else self.location)
+
+    def stamp(self) -> str:
+        if self.store:
+            return self.listed_stamp
+        if is_http(self.location):
+            from mm_assets.sources.web_tables import url_stamp
+
+            return url_stamp(self.location)
+        return file_signature(self.location)
+
+    def open(self) -> AbstractContextManager[BinaryIO]:
+        """A stream that can seek."""
+        return self._open_remote() if self.store or is_http(self.location) else open(self.location, "rb")
+
+    @contextmanager
+    def _open_remote(self) -> Iterator[BinaryIO]:
+        if self.store:
+            with store_errors(self.label), self.store.open(self.location, "rb", block_size=4 * 1024**2) as stream:
+                yield stream
+            return
+        from mm_assets.sources.web_tables import download_to
+
+        with tempfile.TemporaryFile() as copy:
+            download_to(self.location, copy)
+            copy.seek(0)
+            yield copy
+
+
+def is_http(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def stat_signature(stat: os.stat_result) -> str:
+    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+
+
+def file_signature(path: str | os.PathLike[str]) -> str:
+    """Changes when the file does. The ctime catches a replacement that kept the size and the mtime."""
+    try:
+        return stat_signature(os.stat(path))
+    except (OSError, ValueError):
+        return "missing"
+
+
+def located(recipe: Recipe, path: str) -> str:
+    """A path of the recipe, as an absolute local path or a remote URL."""
+    return recipe.resolve(unquote(path[len("file://") :]) if path.startswith("file://") else path)
+
+
+def source_folder(recipe: Recipe) -> str:
+    """The table's folder; for a pattern, the part before it varies. Needs no network."""
+    location = located(recipe, recipe.source.path)
+    if not is_url(location):
+        if os.path.exists(location):
+            return location if os.path.isdir(location) else os.path.dirname(location)
+        typed = recipe.source.path
+        return located(recipe, os.path.dirname(_PATTERN.split(typed, maxsplit=1)[0]) or ".")
+    if is_http(location):
+        scheme, _, rest = _RANGE.split(location.partition("?")[0], maxsplit=1)[0].partition("://")
+        return f"{scheme}://{rest.rpartition('/')[0] or rest}"
+    fixed = _PATTERN.split(location, maxsplit=1)[0]
+    return fixed.rpartition("/")[0] if fixed != location or suffix_of(fixed) in _FILE_SUFFIXES else fixed.rstrip("/")
+
+
+def find_files(recipe: Recipe) -> tuple[list[SourceFile], bool]:
+    """The files in order, and whether they are a folder's, among which the tables have yet to be picked."""
+    location = located(recipe, recipe.source.path)
+    if is_http(location):
+        folder = source_folder(recipe)
+        names = ((url, url.partition("?")[0][len(folder) + 1 :] or urlsplit(url).path) for url in _numbered(location))
+        return [SourceFile(url, name) for url, name in names], False
+    files, whole_folder = _remote_files(recipe, location) if is_url(location) else _local_files(recipe, location)
+    if not files:
+        problem = (
+            "holds no files" if whole_folder else "matches no file" if _PATTERN.search(location) else "is not there"
+        )
+        raise RecipeError(f"The source {public_url(location)} {problem}. Check source.path.")
+    return sorted(files, key=lambda file: file.name), whole_folder
+
+
+def _numbered(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` as three names."""
+    match = _RANGE.search(pattern)
+    if match is None:
+        return [pattern]
+    head, tails = pattern[: match.start()], _numbered(pattern[match.end() :])
+    numbers = range(int(match[1]), int(match[2]) + 1)
+    return [f"{head}{number:0{len(match[1])}}{tail}" for number in numbers for tail in tails]
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+def _local_files(recipe: Recipe, location: str) -> tuple[list[SourceFile], bool]:
+    output = located(recipe, recipe.output)
+    if os.path.isdir(location):
+        return list(_walk(location, "", frozenset({os.path.realpath(output)}))), True
+    if os.path.exists(location):
+        if not os.path.isfile(location):
+            raise RecipeError(f"The source {location} is not a regular file. Save the table to a file first.")
+        return [SourceFile(location, os.path.basename(location))], False
+    folder = source_folder(recipe)
+    files = {}
+    for pattern in _numbered(os.path.relpath(location, folder)):
+        names = glob.glob(pattern, root_dir=folder, recursive=True)
+        if not names and not _PATTERN.search(pattern):
+            raise RecipeError(f"The source {os.path.join(folder, pattern)} is not there. Check source.path.")
+        for name in names:
+            path = os.path.join(folder, name)
+            if os.path.isfile(path) and not path.startswith(output + os.sep):
+                files[name] = SourceFile(path, name.replace(os.sep, "/"))
+    return list(files.values()), False
+
+
+def _walk(folder: str, prefix: str, avoided: frozenset[str]) -> Iterator[SourceFile]:
+    """Follows links, but not into the output or back up the tree."""
+    avoided |= {os.path.realpath(folder)}
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise RecipeError(f"Cannot list {folder}: {error.strerror}. Allow it, or move it out of the source.") from None
+    for entry in entries:
+        if _hidden(entry.name):
+            continue
+        if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
+            if entry.is_symlink() or entry.is_file():
+                yield SourceFile(entry.path, prefix + entry.name)
+        elif os.path.realpath(entry.path) not in avoided:
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", avoided)
+
+
+def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
+    store, path = open_store(url)
+    found: dict[str, Any] = {}
+    whole_folder = False
+    with store_errors(url):
+        try:
+            for pattern in _numbered(path):
+                if _PATTERN.search(pattern):
+                    found |= store.glob(pattern, detail=True)
+                elif (info := store.info(pattern))["type"] == "file":
+                    found[info["name"]] = info
+                else:
+                    found, whole_folder = store.find(pattern, detail=True), True
+        except FileNotFoundError:
+            raise RecipeError(
+                f"The source {public_url(url)} is not there, or is private. Check source.path and the credentials."
+            ) from None
+    folder = path.rstrip("/") if whole_folder else posixpath.dirname(_PATTERN.split(path, maxsplit=1)[0])
+    output = recipe.output.partition("://")[2].strip("/")
+    files = []
+    for location, info in found.items():
+        name = location.removeprefix(folder).lstrip("/")
+        in_output = bool(output) and location.lstrip("/").startswith(f"{output}/")
+        if info["type"] == "file" and (location == path or not (in_output or any(map(_hidden, name.split("/"))))):
+            files.append(SourceFile(location, name, store, stamp_of(info)))
+    return files, whole_folder

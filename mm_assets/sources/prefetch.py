@@ -1,0 +1,163 @@
+"""Many downloads at once, handed over in order, within a memory budget.
+
+The event loop runs in a thread of its own, so the caller may be any thread, or be inside a loop itself.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import aiohttp
+
+from mm_assets.errors import BadSample
+from mm_assets.recipe.model import Limits
+from mm_assets.sources.downloads import Client, Failure, Host, Patience, download_fault
+
+CONNECTIONS = 64
+STORE_READS = 16
+AHEAD_ITEMS = 2048
+AHEAD_BYTES = 256 * 1024**2
+
+# An HTTP URL, or a blocking call.
+Job = str | Callable[[], bytes | BadSample]
+Result = bytes | BadSample
+
+
+def prefetch(jobs: Sequence[Job], limits: Limits, patience: Patience, hosts: dict[str, Host]) -> Iterator[Result]:
+    fetcher = _Fetcher(jobs, limits, Client(patience, hosts))
+    loop = asyncio.new_event_loop()
+    # Name look-ups run there too, and the default pool has only a few threads.
+    loop.set_default_executor(ThreadPoolExecutor(CONNECTIONS, "mm-assets-fetch"))
+    task = loop.create_task(fetcher.run())
+
+    def serve() -> None:
+        try:
+            loop.run_until_complete(task)
+        except BaseException as error:
+            fetcher.finished.put(error)
+        finally:
+            loop.close()
+
+    def tell(callback: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed, with every job done.
+            loop.call_soon_threadsafe(callback, *arguments)
+
+    thread = threading.Thread(target=serve, name="mm-assets-fetch", daemon=True)
+    thread.start()
+    ready: dict[int, Result] = {}
+    try:
+        for number in range(len(jobs)):
+            while number not in ready:
+                item = fetcher.finished.get()
+                if isinstance(item, BaseException):
+                    raise item
+                ready[item[0]] = item[1]
+            result = ready.pop(number)
+            yield result
+            tell(fetcher.advance, _size(result))
+    finally:
+        tell(task.cancel)
+        if thread is not threading.current_thread():
+            thread.join(5)
+
+
+def _size(result: Result) -> int:
+    return len(result) if isinstance(result, bytes) else 0
+
+
+class _Fetcher:
+    """Apart from `finished`, all of this belongs to the loop's thread."""
+
+    def __init__(self, jobs: Sequence[Job], limits: Limits, client: Client) -> None:
+        self.finished: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
+        self._jobs = enumerate(jobs)
+        self._workers = min(CONNECTIONS, len(jobs))
+        self._limits = limits
+        self._client = client
+        self._places = asyncio.Semaphore(AHEAD_ITEMS)
+        self._store_reads = asyncio.Semaphore(STORE_READS)
+        self._moved = asyncio.Event()
+        self._head = 0
+        self._held = 0
+
+    async def run(self) -> None:
+        try:
+            async with self._client, asyncio.TaskGroup() as group:
+                for _ in range(self._workers):
+                    group.create_task(self._work())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def advance(self, size: int) -> None:
+        self._head += 1
+        self._held -= size
+        self._places.release()
+        self._moved.set()
+
+    async def _work(self) -> None:
+        while await self._places.acquire():
+            number, job = next(self._jobs, (0, None))
+            if job is None:
+                self._places.release()
+                return
+            await self._room(number)
+            if isinstance(job, str):
+                result = await self._download(number, job)
+            else:
+                async with self._store_reads:
+                    result = await asyncio.to_thread(job)
+                self._held += _size(result)
+            self.finished.put((number, result))
+
+    def _full(self, number: int) -> bool:
+        """The item that the caller waits for always has room."""
+        return self._held > AHEAD_BYTES and number > self._head
+
+    async def _room(self, number: int) -> None:
+        while self._full(number):
+            self._moved.clear()
+            await self._moved.wait()
+
+    async def _download(self, number: int, url: str) -> Result:
+        most, seconds = self._limits.download_bytes, self._limits.download_seconds
+        too_large = f"is larger than limits.download_bytes ({most:,})"
+        loop = asyncio.get_running_loop()
+
+        async def body(response: aiohttp.ClientResponse) -> bytes:
+            if (response.content_length or 0) > most:
+                raise Failure(too_large, lasting=True)
+            blocks: list[bytes] = []
+            size = 0
+
+            async def take(block: bytes) -> None:
+                nonlocal size
+                blocks.append(block)
+                size += len(block)
+                self._held += len(block)
+                if size > most:
+                    raise Failure(too_large, lasting=True)
+                if self._full(number) and not deadline.expired():
+                    # Waiting for the caller is not the server's time.
+                    left = (deadline.when() or 0) - loop.time()
+                    deadline.reschedule(None)
+                    await self._room(number)
+                    deadline.reschedule(loop.time() + left)
+
+            try:
+                await self._client.read(response, take)
+            except BaseException:
+                self._held -= size
+                self._moved.set()
+                raise
+            return b"".join(blocks)
+
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                return await self._client.get(url, body)
+        except TimeoutError:
+            return download_fault(url, Failure(f"took longer than limits.download_seconds ({seconds:g})"))

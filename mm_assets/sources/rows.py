@@ -1,0 +1,189 @@
+"""A recipe's source as rows."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mm_assets.errors import BadSample, RecipeError
+from mm_assets.recipe.hooks import hook_file
+from mm_assets.recipe.model import Recipe
+from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
+from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, folded
+from mm_assets.sources.files import file_signature
+from mm_assets.sources.formats import find_contents, read_chunks
+from mm_assets.urls import is_url, public_url, without_secrets
+
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d+([eE][-+]?\d+)?\s*")
+
+
+@dataclass(slots=True)
+class SourceRow:
+    """One row. With a `fault` it cannot be used, and the other fields are filled as far as they could be."""
+
+    key: str | None  # the cell of source.key
+    name: str | None  # what the format itself calls the row, such as a tar sample's name
+    media: list[str | bytes]
+    texts: list[str]
+    columns: dict[str, Any]  # the cells that source.keep, the filters and the caption template name
+    span: tuple[float, float | None] | None = None
+    conversation: dict[str, Any] | None = None
+    fault: BadSample | None = None
+
+
+def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
+    """The rows in order, a chunk at a time.
+
+    JSON rows and tar samples each name their own columns, so for them a missing column is known only at the end.
+    """
+    source = recipe.source
+    needed = _needed_columns(recipe)
+    everything = bool(source.transform) or recipe.task == "conversation"
+    request = Request(tuple(needed), everything, source.encoding, source.delimiter)
+    transform = None
+    if source.transform:
+        from mm_assets.sources.transform import Transform
+
+        transform = Transform(source.transform, recipe.folder)
+    after = ", after source.transform," if transform else ""
+    seen: dict[str, None] = {}
+    count, first_fault = 0, None
+    for label, subfolder, chunk in read_chunks(find_contents(recipe), request):
+        first_fault = first_fault or next(iter(chunk.faults.values()), None)
+        damaged = []
+        if transform:
+            damaged = [SourceRow(None, None, [], [], {}, fault=fault) for fault in chunk.faults.values()]
+            chunk = transform(chunk)
+        if chunk.fixed:
+            _check_columns(needed, chunk.header, label + after)
+        seen |= dict.fromkeys(chunk.header)
+        rows = _rows(chunk, recipe) + damaged
+        if subfolder and source.root is None:
+            _move_into(subfolder, rows)
+        if rows:
+            count += len(rows)
+            yield rows
+    label = f"The source {public_url(source.path)}"
+    if count == 0:
+        raise RecipeError(f"{label}{after} has no rows. Check source.path.")
+    if first_fault and not seen:
+        raise RecipeError(f"{label} has no row that can be read. {first_fault.detail}")
+    _check_columns(needed, list(seen), label + after)
+
+
+def source_signature(recipe: Recipe) -> str:
+    """Changes when a table, a caption file, the list of a folder's media or the transform's file does."""
+    contents = find_contents(recipe)
+    parts = [(file.name, file.stamp()) for file in contents.tables]
+    parts += [(file.name, sidecar.stamp() if sidecar else "") for file, sidecar in contents.media]
+    if recipe.source.transform:
+        parts.append((recipe.source.transform, file_signature(hook_file(recipe.source.transform, recipe.folder))))
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _needed_columns(recipe: Recipe) -> dict[str, str]:
+    """Each column that must be there, with the recipe key that names it."""
+    source = recipe.source
+    named: dict[str, Sequence[str | None]] = {"source.media": [source.media], "source.caption": source.caption_columns}
+    if recipe.task == "conversation":
+        named = {"task: conversation": ["conversations"], "source.media": [_conversation_media(recipe)]}
+    named |= {f"source.{key}": [getattr(source, key)] for key in ("key", "hint", "start", "end")}
+    named |= {"source.keep": source.keep, "filters.columns": list(recipe.filters.columns)}
+    named |= {"captions.template": recipe.captions.template_columns}
+    needed: dict[str, str] = {}
+    for key, names in named.items():
+        needed |= {name: key for name in names if name and name not in needed}
+    return needed
+
+
+def _conversation_media(recipe: Recipe) -> str | None:
+    """A column that the recipe names in place of `image`."""
+    return None if recipe.source.media in ("media", "image", "video") else recipe.source.media
+
+
+def _check_columns(needed: dict[str, str], header: Sequence[str], label: str) -> None:
+    problems = []
+    for name, key in needed.items():
+        spellings = [found for found in header if folded(found) == folded(name)]
+        if not spellings:
+            near = difflib.get_close_matches(name, header, n=1)
+            problems.append(f"no column {name!r} for {key}" + (f" (did you mean {near[0]!r}?)" if near else ""))
+    if problems:
+        names = ", ".join(repr(without_secrets(name)[:60]) for name in header[:50]) or "none"
+        raise RecipeError(f"{label} has {', and '.join(problems)}. Its columns are: {names}.")
+
+
+def _rows(chunk: Chunk, recipe: Recipe) -> list[SourceRow]:
+    """Filled a column at a time, which keeps the work for each cell small."""
+    source = recipe.source
+    rows = [SourceRow(None, None, [], [], {}) for _ in range(chunk.size)]
+    for number, fault in chunk.faults.items():
+        rows[number].fault = fault
+
+    def cells(name: str) -> Iterator[tuple[SourceRow, Any]]:
+        return zip(rows, chunk.column(name), strict=True)
+
+    if NAME_COLUMN in chunk.columns:
+        for row, cell in cells(NAME_COLUMN):
+            row.name = as_key(cell)
+    if source.key:
+        for row, cell in cells(source.key):
+            row.key = as_key(cell)
+            if row.key is None:
+                row.fault = row.fault or BadSample("missing", f"The cell of the key column {source.key!r} is empty.")
+    for name in dict.fromkeys((*source.keep, *recipe.filters.columns, *recipe.captions.template_columns)):
+        decimal_comma = chunk.decimal_comma and name not in recipe.captions.template_columns
+        for row, cell in cells(name):
+            if decimal_comma and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell):
+                cell = cell.replace(",", ".")
+            row.columns[name] = plain(cell)
+    if recipe.task == "conversation":
+        _fill_conversations(rows, chunk, recipe)
+        return rows
+    for name in source.caption_columns:
+        for row, cell in cells(name):
+            row.texts += [cell] if type(cell) is str else as_captions(cell)
+    for name in filter(None, (source.media, source.hint)):
+        for row, cell in cells(name):
+            try:
+                row.media.append(
+                    cell if type(cell) is str and cell[:1] > " " and cell[:5] != "data:" else as_media(cell, name)
+                )
+            except BadSample as fault:
+                row.fault = row.fault or fault.with_traceback(None)
+    if source.start or source.end:
+        starts, ends = (chunk.column(name) if name else [None] * chunk.size for name in (source.start, source.end))
+        for row, start, end in zip(rows, starts, ends, strict=True):
+            try:
+                row.span = as_span(start, end)
+            except BadSample as fault:
+                row.fault = row.fault or fault.with_traceback(None)
+    return rows
+
+
+def _fill_conversations(rows: list[SourceRow], chunk: Chunk, recipe: Recipe) -> None:
+    from mm_assets.sources.conversations import parse_conversation
+
+    columns = {name: chunk.column(name) for name in map(folded, chunk.columns)}
+    if name := _conversation_media(recipe):
+        columns["image"] = chunk.column(name)
+    for number, row in enumerate(rows):
+        record = {name: cells[number] for name, cells in columns.items() if cells[number] is not None}
+        try:
+            row.conversation, row.media = parse_conversation(record)
+        except BadSample as fault:
+            row.fault = row.fault or fault.with_traceback(None)
+
+
+def _move_into(subfolder: str, rows: list[SourceRow]) -> None:
+    """Each table's paths start at its own folder, and the whole source has one root."""
+    for row in rows:
+        row.media = [
+            f"{subfolder}/{item}" if isinstance(item, str) and not (is_url(item) or os.path.isabs(item)) else item
+            for item in row.media
+        ]
