@@ -54,7 +54,8 @@ def _patterns(left: dict[int, int], capacity: int, rng: random.Random) -> tuple[
     while live:
         longest = live[-1]
         left[longest] -= 1
-        uses = _fill(capacity - longest, _candidates(live, left, capacity - longest, rng), left)
+        gap = capacity - longest
+        uses = _quick_fill(gap, live, left, rng) or _fill(gap, _candidates(live, left, gap, rng), left)
         left[longest] += 1
         uses[longest] = uses.get(longest, 0) + 1
 
@@ -69,6 +70,26 @@ def _patterns(left: dict[int, int], capacity: int, rng: random.Random) -> tuple[
         patterns.append([length for length, count in uses.items() for _ in range(count)])
         repeats.append(times)
     return patterns, repeats
+
+
+def _quick_fill(gap: int, live: list[int], left: dict[int, int], rng: random.Random) -> dict[int, int]:
+    """An exact fit found by look-up, or nothing. Among thousands of lengths it spares nearly every subset-sum."""
+    if len(live) <= CANDIDATES:
+        return {}
+    uses: dict[int, int] = {}
+    for _ in range(CANDIDATES):
+        if left.get(gap, 0) > uses.get(gap, 0):
+            return uses | {gap: uses.get(gap, 0) + 1}
+        fitting = bisect_right(live, gap - live[0])
+        if not fitting:
+            break
+        length = live[int(rng.random() * fitting)]
+        rest = gap - length
+        spare = left[length] - uses.get(length, 0)
+        if spare and (rest > live[-1] or left.get(rest, 0) > uses.get(rest, 0) + (rest == length)):
+            uses[length] = uses.get(length, 0) + 1
+            gap = rest
+    return {}
 
 
 def _candidates(live: list[int], left: dict[int, int], gap: int, rng: random.Random) -> list[int]:

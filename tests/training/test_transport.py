@@ -1,0 +1,60 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from mm_assets.training.loader import Feed, Loader, Source
+from mm_assets.training.transport import zeros
+
+
+@dataclass
+class Nested:
+    mask: torch.Tensor
+    longest: int
+
+
+def assorted(rows):
+    grid = torch.arange(12).reshape(3, 4)
+    return {"turned": grid.T.bfloat16(), "none": torch.zeros(0, 3), "one": grid[1, 1], "nested": [Nested(grid > 4, 7)]}
+
+
+def in_place(rows):
+    batch = zeros({"odd": ((3,), torch.bool), "wide": ((2, 5), torch.int64)})
+    batch["wide"][1, 2] = 9
+    return batch
+
+
+def from_a_worker(collate, **options):
+    [batch] = Loader("one", lambda *_: Feed([Source("one", 1, 1)], collate), 1, num_workers=1, **options)
+    return batch
+
+
+def test_any_batch_crosses_from_a_worker_unchanged_in_one_buffer():
+    batch, expected = from_a_worker(assorted), assorted([])
+    for name in ("turned", "none", "one"):
+        torch.testing.assert_close(batch[name], expected[name], rtol=0, atol=0)
+    [nested] = batch["nested"]
+    assert nested.longest == 7
+    assert torch.equal(nested.mask, expected["nested"][0].mask)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in (batch["turned"], batch["one"], nested.mask)}) == 1
+
+
+def test_a_batch_built_in_the_buffer_is_zero_where_nothing_was_written():
+    batch = from_a_worker(in_place)
+    assert batch["odd"].tolist() == [False] * 3
+    assert batch["wide"].tolist() == [[0] * 5, [0, 0, 9, 0, 0]]
+
+
+def test_changing_one_field_does_not_spoil_the_gradient_through_another():
+    batch, weight = from_a_worker(assorted), torch.ones((), requires_grad=True)
+    loss = (batch["turned"] * weight).sum()
+    batch["one"] += 1
+    loss.backward()
+    assert weight.grad == 66
+
+
+@pytest.mark.gpu
+def test_pinning_reaches_every_field():
+    batch = from_a_worker(assorted, pin_memory=True)
+    assert batch["turned"].is_pinned()
+    assert batch["nested"][0].mask.is_pinned()
