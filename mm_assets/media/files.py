@@ -1,0 +1,79 @@
+"""Opening a media file, and telling a fault of the file from a fault of the machine."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from av.error import FFmpegError
+from PIL import Image
+
+from mm_assets.errors import BadSample
+
+Source = Path | bytes
+
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
+
+
+def open_file(source: Source) -> BinaryIO:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    try:
+        # Opening a named pipe would wait for ever.
+        if not stat.S_ISREG(os.stat(source).st_mode):
+            raise BadSample("unreadable", "The path names a folder or a device, not a file.", lasting=False)
+        return open(source, "rb")
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise BadSample("missing", "There is no such file.", lasting=False) from None
+    except OSError as error:
+        if error.errno not in _REFUSALS:
+            raise
+        raise BadSample("unreadable", f"The file cannot be opened: {error.strerror}.", lasting=False) from None
+
+
+def read_at(file: BinaryIO, offset: int, size: int = -1) -> bytes:
+    """Read without moving the position that a decoder relies on."""
+    position = file.tell()
+    file.seek(offset)
+    data = file.read(size)
+    file.seek(position)
+    return data
+
+
+def file_size(file: BinaryIO) -> int:
+    position = file.tell()
+    size = file.seek(0, os.SEEK_END)
+    file.seek(position)
+    return size
+
+
+def damaged(kind: str) -> BadSample:
+    return BadSample("unreadable", f"The {kind} is damaged or cut short.")
+
+
+@contextmanager
+def decoding(kind: str) -> Iterator[None]:
+    """Turn a decoder's complaint into a bad sample. Wrap only the library's calls, so that our bugs stay bugs.
+
+    Pillow's parsers raise nearly any type on broken input. Their messages are dropped, since some hold addresses.
+    """
+    try:
+        yield
+    except (BadSample, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadSample("too_large", f"The {kind} has more pixels than Pillow decodes.") from None
+    except Exception as error:
+        if isinstance(error, OSError) and not isinstance(error, FFmpegError):
+            # EINVAL is a seek to an offset that the file made up.
+            if error.errno not in (None, errno.EINVAL):
+                raise
+            if "out of memory" in str(error).lower():
+                raise MemoryError(str(error)) from error
+        raise damaged(kind) from error

@@ -1,0 +1,50 @@
+"""Choosing a reader by a file's content."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Literal
+
+import numpy as np
+
+from mm_assets.errors import BadSample
+from mm_assets.media.animations import Animation, is_animation
+from mm_assets.media.decord_videos import DecordVideo
+from mm_assets.media.files import Source, damaged, open_file, read_at
+from mm_assets.media.footage import Footage
+from mm_assets.media.geometry import Geometry
+from mm_assets.media.pictures import Still, open_image, picture_format
+from mm_assets.media.videos import Video
+from mm_assets.recipe.model import Limits
+
+Decoder = Literal["pyav", "decord"]
+
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+
+@contextmanager
+def open_media(source: Source, limits: Limits, decoder: Decoder = "pyav") -> Iterator[Still | Footage]:
+    with open_file(source) as file:
+        head = read_at(file, 0, 64)
+        if not head:
+            raise BadSample("unreadable", "The file is empty.")
+        # FFmpeg would open these as video and give one tile of the picture.
+        if head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and b"avif" not in head and b"avis" not in head:
+            raise BadSample("unreadable", "HEIC pictures cannot be read; convert them to JPEG.")
+        if kind := picture_format(head):
+            image = open_image(file, kind, limits)
+            yield Animation(file, kind, image, limits) if is_animation(image, kind) else Still(file, kind, image)
+        else:
+            with closing(Video(file, limits)) as video:
+                yield DecordVideo(source, video) if decoder == "decord" else video
+
+
+def first_picture(media: Still | Footage, geometry: Geometry) -> np.ndarray:
+    """uint8 `[H, W, 3]`: the picture, or the first frame."""
+    if isinstance(media, Still):
+        return media.render(geometry)
+    frame = next(media.frames(0), None)
+    if frame is None or frame.damaged:
+        raise damaged("video")
+    return frame.render(geometry)
