@@ -1,0 +1,62 @@
+"""A row's key, and the hash that decides its split."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from mm_assets.fingerprints import fingerprint
+from mm_assets.sources.rows import SourceRow
+from mm_assets.urls import public_url
+
+Hashes = npt.NDArray[np.uint64]
+
+
+@dataclass(slots=True)
+class Naming:
+    key: str
+    """Empty for a faulty row that has nothing to be named by."""
+    group: str
+    """Rows of one group are in one split."""
+
+
+def media_name(typed: str, sha256: str) -> str:
+    """What may be published of a media cell: its path or URL or, for bytes, their digest."""
+    return public_url(typed) if typed else sha256[:32]
+
+
+def media_names(row: SourceRow) -> list[str]:
+    return [
+        media_name("", hashlib.sha256(cell).hexdigest()) if isinstance(cell, bytes) else media_name(cell, "")
+        for cell in row.media
+    ]
+
+
+def naming(row: SourceRow, media: Sequence[str]) -> Naming:
+    """`media` are the row's `media_names`. A default key that turns out to repeat becomes a `repeated_key`."""
+    file = media[0] if media else ""
+    if row.key is not None:
+        key = public_url(row.key)
+    elif row.conversation is not None:
+        key = fingerprint(media, row.conversation)
+        return Naming(key, file or key)
+    elif row.fault and row.fault.reason == "bad_conversation":
+        # It has no turns to be named by, and its picture may be another row's too.
+        key = ""
+    else:
+        key = row.name or file
+    return Naming(key, key)
+
+
+def repeated_key(key: str, texts: Sequence[str], span: Sequence[float | None] | None, hints: Sequence[str]) -> str:
+    return f"{key}#{fingerprint(texts, span, hints)[:12]}"
+
+
+def validation_ranks(groups: Hashes) -> npt.NDArray[np.float64]:
+    """From each row's `hash64(group)`, a number in [0, 1). The row is in `val` if it is below the recipe's share."""
+    # Rows are ordered by a hash's high bits, so the split is taken from the low ones.
+    return (groups & np.uint64(0xFFFFFFFF)) / 2**32
