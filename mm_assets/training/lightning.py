@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from mm_assets.errors import UsageError
+from mm_assets.shards.dataset import NotFound
 from mm_assets.training.blend import Paths
 from mm_assets.training.loader import Batch, Loader, whole_number
 
@@ -14,6 +16,8 @@ try:
     from lightning.pytorch import LightningDataModule
 except ImportError as error:
     raise ImportError("The data module needs Lightning: pip install 'mm-assets[lightning]'") from error
+
+logger = logging.getLogger(__name__)
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc]
@@ -83,9 +87,19 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return self._stream
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        return self._evaluation(*self._held_out["val"])
+        """Of the datasets that have the split. While fitting, an empty list tells Lightning that none has."""
+        path, split = self._held_out["val"]
+        try:
+            loader = self._evaluation(path, split)
+        except NotFound as error:
+            if path is not None or not self._trained_on():
+                raise
+            logger.warning("%s", error)
+            paths = [each for each in self._trained_on() if self._has_split(each, split)]
+            return self._evaluation(paths, split) if paths else []
+        return loader if loader.samples_per_epoch else []
 
-    def test_dataloader(self) -> Loader | list[Loader]:
+    def test_dataloader(self) -> Loader:
         return self._evaluation(*self._held_out["test"])
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,12 +112,20 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         if self._stream is not None:
             self._stream.load_state_dict(state_dict)
 
-    def _evaluation(self, path: Paths | None, split: str) -> Loader | list[Loader]:
-        if path is None:
-            path = [dataset["path"] for dataset in self.state_dict().get("datasets", [])] or self._path
-        loader = self._make(path, split=split, training=False, **(self._options | self._ranks()))
-        # An empty list is how Lightning is told that there is nothing to evaluate.
-        return loader if loader.samples_per_epoch else []
+    def _trained_on(self) -> list[Any]:
+        """The fixed paths of the training data, once it is open or a state names it."""
+        return [dataset["path"] for dataset in self.state_dict().get("datasets", [])]
+
+    def _evaluation(self, path: Paths | None, split: str) -> Loader:
+        path = path or self._trained_on() or self._path
+        return self._make(path, split=split, training=False, **(self._options | self._ranks()))
+
+    def _has_split(self, path: Any, split: str) -> bool:
+        try:
+            self._evaluation([path], split)
+        except NotFound:
+            return False
+        return True
 
     def _ranks(self) -> dict[str, int]:
         """The Trainer's, unless the options give others, as under tensor or pipeline parallelism."""

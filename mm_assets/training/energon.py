@@ -1,0 +1,125 @@
+"""A task encoder for trainers that read through Megatron-Energon, 5.2 to 7. Needs the `energon` extra."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mm_assets.errors import UsageError
+from mm_assets.shards.layouts import as_score, read_diffusion
+from mm_assets.training.diffusion import Captions
+from mm_assets.training.diffusion_batch import Batching, make_batch
+from mm_assets.training.loader import Batch
+from mm_assets.training.packing import plan_packs
+
+try:
+    from megatron.energon import Cooker, SkipSample, TaskEncoder, basic_sample_keys, stateless
+except ImportError as error:
+    raise ImportError("The task encoder needs Megatron-Energon: pip install 'mm-assets[energon]'") from error
+
+# Energon's `Sample` class has other fields in each version, while every version takes a dict.
+Sample = dict[str, Any]
+
+
+@stateless  # type: ignore[untyped-decorator]
+def cook(crude: Sample) -> Sample:
+    files = {name.lstrip("."): _undecoded(name, value) for name, value in crude.items() if not name.startswith("__")}
+    return {**basic_sample_keys(crude), "files": files}
+
+
+def _undecoded(name: str, value: Any) -> bytes:
+    """Before version 7, Energon decodes members itself unless it is given `auto_decode=False`."""
+    if isinstance(value, bytes):
+        return value
+    if name.endswith("json"):
+        return json.dumps(value).encode()
+    if name.endswith("pth"):
+        torch.save(value, buffer := io.BytesIO())
+        return buffer.getvalue()
+    return pickle.dumps(value, protocol=4)
+
+
+class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
+    """The batches of `diffusion_loader`, from either layout, in Energon's order and with Energon's resume.
+
+    `options` are that loader's `seq_length`, `max_seq_length`, `pad_to_multiple_of`, `max_frames`, `patch_spatial`,
+    `patch_temporal` and `text_embedding_padding_size`. Packing needs Energon's `packing_buffer_size`. Without
+    `training`, a sample gets its first caption and no dropout. `left_out` counts what this process has skipped.
+    """
+
+    cookers = (Cooker(cook),)
+    decoder = None  # members stay bytes, for our restricted readers
+
+    def __init__(
+        self,
+        *,
+        aesthetic_score: float | None = 0.0,
+        caption_dropout: float = 0.0,
+        empty_prompt: torch.Tensor | NDArray[Any] | None = None,
+        training: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if caption_dropout and empty_prompt is None:
+            raise UsageError("caption_dropout needs `empty_prompt`: pass open_dataset(path).dataset.empty_prompt().")
+        self.batching = Batching(**options)
+        self.captions = Captions(caption_dropout, None if empty_prompt is None else torch.as_tensor(empty_prompt))
+        self.aesthetic_score = aesthetic_score
+        self.training = training
+        self.left_out: Counter[str] = Counter()
+
+    @stateless(restore_seeds=True)  # type: ignore[untyped-decorator]
+    def encode_sample(self, sample: Sample) -> Sample:
+        found = read_diffusion(sample["files"])
+        tokens = int(self.batching.tokens(np.array(found.latent.shape))[0])
+        reason: str | None = found.fault()
+        if self.aesthetic_score is not None and as_score(found.info.get("aesthetic_score")) < self.aesthetic_score:
+            reason = reason or "low_score"
+        if tokens > self.batching.longest:
+            reason = reason or "too_long"
+        if reason:
+            self.left_out[reason] += 1
+            raise SkipSample
+        decoded = {
+            "key": str(found.info.get("key", sample["__key__"])),
+            "caption": found.info.get("caption", ""),
+            "json": found.info,
+            "latent": torch.from_numpy(found.latent.view(np.int16)).view(torch.bfloat16),
+            "texts": [torch.from_numpy(text) for text in found.texts],
+        }
+        item = self.captions.choose(decoded, _seeded if self.training else None)
+        return {**basic_sample_keys(sample), "items": [item], "tokens": self.batching.rounded(tokens)}
+
+    def select_samples_to_pack(self, samples: list[Sample]) -> list[list[Sample]]:
+        if self.batching.max_seq_length is None:
+            return [[sample] for sample in samples]
+        lengths = np.array([sample["tokens"] for sample in samples])
+        # Seeded by the buffer's content, so that a restored state packs it as before.
+        order, bounds = plan_packs(lengths, self.batching.row_length, np.random.default_rng(lengths))
+        return [[samples[number] for number in pack] for pack in np.split(order, bounds[1:-1])]
+
+    @stateless  # type: ignore[untyped-decorator]
+    def pack_selected_samples(self, samples: list[Sample]) -> Sample:
+        items = [item for sample in samples for item in sample["items"]]
+        return {"__key__": ",".join(sample["__key__"] for sample in samples), "__restore_key__": (), "items": items}
+
+    def batch_group_criterion(self, sample: Sample) -> tuple[Hashable, None]:
+        latent = sample["items"][0].latent[:, : self.batching.max_frames]
+        return str(list(latent.shape)) if self.batching.bucketed else "all", None
+
+    @stateless  # type: ignore[untyped-decorator]
+    def batch(self, samples: list[Sample]) -> Batch:
+        return make_batch([sample["items"] for sample in samples], self.batching)
+
+
+def _seeded() -> np.random.Generator:
+    """From torch's generator, which Energon seeds for each sample."""
+    return np.random.default_rng(int(torch.randint(2**62, ())))
