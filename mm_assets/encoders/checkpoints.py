@@ -1,0 +1,152 @@
+"""What kind of model a repository holds and which of its files an encoder needs, told from its JSON files alone."""
+
+from __future__ import annotations
+
+import importlib.util
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mm_assets.encoders.repositories import Repository
+from mm_assets.errors import RecipeError
+from mm_assets.grid import Grid
+
+T5_FAMILY = ("t5", "mt5", "umt5")
+AUTOENCODERS = ("AutoencoderKLCosmos", "AutoencoderKLWan", "AutoencoderKL")
+
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_COSMOS_NAME = re.compile(r"(?<![A-Za-z])([CD])(?:V(\d+)x|I)(\d+)x\d+")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One folder of a repository, and the files in it that shape the result."""
+
+    repository: Repository
+    subfolder: str
+    config: dict[str, Any]
+    files: tuple[str, ...]
+
+    def file(self, name: str) -> str:
+        return posixpath.join(self.subfolder, name)
+
+    def version(self) -> dict[str, str]:
+        version = self.repository.version(self.files)
+        # One commit can hold several models. A digest is of this model alone, wherever it lies.
+        return {**version, "subfolder": self.subfolder} if "commit" in version and self.subfolder else version
+
+
+def find_t5(repository: Repository, subfolder: str | None) -> Part:
+    subfolder = _clean(subfolder) if subfolder else _pipeline_folder(repository, "text_encoder")
+    config = _config(repository, subfolder, "a T5, Flan-T5 or UMT5")
+    if config.get("model_type") not in T5_FAMILY:
+        found = config.get("model_type") or config.get("_class_name") or "an unknown kind"
+        raise RecipeError(
+            f"{repository.name} holds a model of type {found}. Set text_encoder.model to a T5, Flan-T5 or UMT5, "
+            "or text_encoder.subfolder to where one is."
+        )
+    weights = _weights(repository, subfolder, ("model.safetensors", "pytorch_model.bin"), is_encoder_weight)
+    return Part(repository, subfolder, config, (posixpath.join(subfolder, "config.json"), *weights))
+
+
+def is_encoder_weight(name: str) -> bool:
+    return not name.startswith(("decoder.", "lm_head."))
+
+
+def find_tokenizer(repository: Repository, model_subfolder: str) -> Part:
+    # A pipeline pairs text_encoder_2 with tokenizer_2.
+    for subfolder in (model_subfolder.replace("text_encoder", "tokenizer"), model_subfolder, "", "tokenizer"):
+        for vocabulary in ("tokenizer.json", "spiece.model"):
+            files = [posixpath.join(subfolder, name) for name in (*_TOKENIZER_SETTINGS, vocabulary)]
+            if repository.has(files[-1]):
+                config = repository.read_json(files[0]) if repository.has(files[0]) else {}
+                kept = {"tokenizer_class": config.get("tokenizer_class")}
+                return Part(repository, subfolder, kept, tuple(filter(repository.has, files)))
+    raise repository.lacks("tokenizer.json or spiece.model", "Set text_encoder.tokenizer to the model's tokenizer.")
+
+
+def find_cosmos(repository: Repository, subfolder: str | None) -> tuple[Part, Grid | None] | None:
+    """A Cosmos tokenizer in TorchScript, and its grid if a name gives that away."""
+    subfolder = _clean(subfolder or "")
+    encoder, config_file = (posixpath.join(subfolder, name) for name in ("encoder.jit", "config.json"))
+    if not repository.has(encoder):
+        return None
+    config = repository.read_json(config_file) if repository.has(config_file) else {}
+    part = Part(repository, subfolder, config, (encoder,))
+    names = (str(config), subfolder, posixpath.basename(repository.name.rstrip("/")))
+    match = next(filter(None, map(_COSMOS_NAME.search, names)), None)
+    if match is None:
+        return part, None
+    if match[1] == "D":
+        raise RecipeError(f"{repository.name} gives discrete tokens, not latents. Use a CV or CI tokenizer.")
+    return part, Grid(spatial=int(match[3]), temporal=int(match[2] or 1), channels=16)
+
+
+def find_autoencoder(repository: Repository, subfolder: str | None) -> tuple[Part, Grid]:
+    subfolder = _clean(subfolder) if subfolder else _pipeline_folder(repository, "vae")
+    config = _config(repository, subfolder, "a Cosmos encoder.jit or a diffusers VAE")
+    if config.get("_class_name") not in AUTOENCODERS:
+        found = config.get("_class_name") or config.get("model_type") or "an unknown kind"
+        raise RecipeError(
+            f"{repository.name} holds a model of type {found}. Set video_encoder.model to dct, a Cosmos encoder.jit or "
+            f"one of {', '.join(AUTOENCODERS)}; or wrap this one in a factory (module:function)."
+        )
+    if importlib.util.find_spec("diffusers") is None:
+        raise RecipeError(f"{repository.name} needs diffusers. Run: pip install 'mm-assets[diffusers]'")
+    names = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+    files = (posixpath.join(subfolder, "config.json"), *_weights(repository, subfolder, names, lambda name: True))
+    return Part(repository, subfolder, config, files), _autoencoder_grid(config)
+
+
+def _autoencoder_grid(config: dict[str, Any]) -> Grid:
+    """Read from the layers, with diffusers' defaults: the stated scale factors are missing from older files."""
+    if config["_class_name"] == "AutoencoderKLWan":
+        spatial = 2 ** (len(config.get("dim_mult", range(4))) - 1) * (config.get("patch_size") or 1)
+        return Grid(spatial, 2 ** sum(config.get("temperal_downsample", [1, 1])), config.get("z_dim", 16))
+    if config["_class_name"] == "AutoencoderKLCosmos":
+        ratios = config.get("spatial_compression_ratio", 8), config.get("temporal_compression_ratio", 8)
+        return Grid(*ratios, config.get("latent_channels", 16))
+    return Grid(2 ** (len(config.get("block_out_channels", [64])) - 1), 1, config.get("latent_channels", 4))
+
+
+def _clean(subfolder: str) -> str:
+    return "/".join(name for name in subfolder.split("/") if name not in ("", "."))
+
+
+def _pipeline_folder(repository: Repository, component: str) -> str:
+    if not repository.has("model_index.json"):
+        return ""
+    index = repository.read_json("model_index.json")
+    if component == "text_encoder":
+        # Flux and Stable Diffusion 3 have CLIP first and their T5 after it.
+        return next(
+            (name for name in sorted(index) if name.startswith(component) and "T5" in str(index[name])), component
+        )
+    return component
+
+
+def _config(repository: Repository, subfolder: str, wanted: str) -> dict[str, Any]:
+    file = posixpath.join(subfolder, "config.json")
+    if not repository.has(file):
+        raise repository.lacks(file, f"It should hold {wanted}; set `subfolder` if the model lies deeper.")
+    return repository.read_json(file)
+
+
+def _weights(
+    repository: Repository, subfolder: str, names: tuple[str, str], needed: Callable[[str], bool]
+) -> list[str]:
+    """The first of `names` that is there, whole or as an index followed by the shards that hold needed tensors."""
+    for name in names:
+        file = posixpath.join(subfolder, name)
+        if repository.has(file):
+            return [file]
+        if repository.has(index := f"{file}.index.json"):
+            places = repository.read_json(index).get("weight_map", {})
+            shards = sorted({posixpath.join(subfolder, shard) for tensor, shard in places.items() if needed(tensor)})
+            for shard in shards:
+                if not repository.has(shard):
+                    raise repository.lacks(shard, f"{index} names it; get the model again.")
+            return [index, *shards]
+    raise repository.lacks(" or ".join(posixpath.join(subfolder, name) for name in names), "Name a model with weights.")

@@ -1,0 +1,120 @@
+"""All that differs between a CPU and an accelerator."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mm_assets.errors import BuildError, RecipeError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CPU = torch.device("cpu")
+
+# Two models both fit if this share of the device stays free for their batches.
+_WORKING_SHARE = 0.4
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+
+M = TypeVar("M", bound=torch.nn.Module)
+R = TypeVar("R")
+
+
+def choose_device(name: str) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise RecipeError(
+            f"There is no device {name}: torch sees {torch.cuda.device_count()} GPUs. Set `device: auto`."
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise RecipeError("There is no device mps on this machine. Set `device: auto`.")
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def memory(device: torch.device) -> tuple[int, int] | None:
+    """Free and total bytes of a GPU, counting torch's idle cache as free. None for a device that shares the host's."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
+
+
+def power_of_two(most: float) -> int:
+    """Rounding a batch size down keeps it the same from run to run, while free memory wavers."""
+    return 1 << (max(1, int(most)).bit_length() - 1)
+
+
+def send(arrays: Sequence[NDArray[Any]], device: torch.device) -> torch.Tensor:
+    """Stack the arrays on the device. Torch reuses its pinned buffers, each once its copy has finished."""
+    dtype = torch.from_numpy(np.empty(0, arrays[0].dtype)).dtype
+    buffer = torch.empty((len(arrays), *arrays[0].shape), dtype=dtype, pin_memory=device.type == "cuda")
+    np.stack(arrays, out=buffer.numpy())
+    return buffer.to(device, non_blocking=device.type == "cuda")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # TorchScript and the CPU's allocator raise a plain RuntimeError.
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+
+
+def if_it_fits(work: Callable[[], R]) -> R | None:
+    """The work's result, or None if memory ran out. Any other error is raised."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    # Only here has the traceback let go of the tensors.
+    torch.cuda.empty_cache()
+    return None
+
+
+class Resident(Generic[M]):
+    """A model that moves to its device when it is used, and back to the host when another needs the room."""
+
+    def __init__(self, module: M, device: torch.device) -> None:
+        self.module, self.device = module, device
+        self._bytes = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+    def on_device(self) -> M:
+        with _moving:
+            if self not in _residents:
+                room = memory(self.device)
+                if room and room[0] - self._bytes < _WORKING_SHARE * room[1]:
+                    self.evict_others()
+                if if_it_fits(lambda: self.module.to(self.device)) is None:
+                    self.module.to(CPU)
+                    raise BuildError(
+                        f"Out of memory: the model's {self._bytes / 1e9:.1f} GB of weights do not fit on {self.device}. "
+                        "Set `precision: bf16`, or use a larger device."
+                    )
+                _residents.add(self)
+        return self.module
+
+    def evict_others(self) -> bool:
+        """Whether that freed anything."""
+        with _moving:
+            others = [other for other in _residents if other is not self and other.device == self.device != CPU]
+            for other in others:
+                other.module.to(CPU)
+                _residents.discard(other)
+        return bool(others)
+
+
+_residents: weakref.WeakSet[Resident[Any]] = weakref.WeakSet()
+_moving = threading.RLock()

@@ -1,0 +1,181 @@
+"""Handles on the encoders that a recipe names. They pickle, and know their identity without importing torch."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, cast
+
+from mm_assets.encoders import checkpoints
+from mm_assets.encoders.checkpoints import Part
+from mm_assets.encoders.dct import DctEncoder
+from mm_assets.encoders.identity import Identity, fingerprint
+from mm_assets.encoders.normalization import config_statistics, should_normalize
+from mm_assets.encoders.repositories import open_repository
+from mm_assets.encoders.results import Embedding, Latent, TextEncoder, VideoEncoder
+from mm_assets.errors import BuildError
+from mm_assets.grid import Grid
+from mm_assets.recipe.hooks import hook_file, is_hook, load_hook
+from mm_assets.recipe.model import EncoderSettings, TextEncoderSettings, VideoEncoderSettings
+
+__all__ = ["CustomVideoModel", "Embedding", "Latent", "Model", "TextEncoder", "TextModel", "VideoEncoder", "VideoModel"]
+
+# Raise a kind's number when its code comes to give other tensors.
+_CODE_VERSIONS = {"t5": 1, "dct": 1, "cosmos": 1, "diffusers": 1, "factory": 1}
+
+E = TypeVar("E")
+E_co = TypeVar("E_co", covariant=True)
+
+
+class Model(Protocol[E_co]):
+    @property
+    def settings(self) -> EncoderSettings: ...
+
+    def identify(self, previous: Identity | None) -> Identity:
+        """Downloads no weights. Given the identity of the same hub model, it keeps that commit and needs no network."""
+
+    def load(self, identity: Identity) -> E_co:
+        """The encoder that `identity` stands for, loaded once in a process."""
+
+
+@dataclass(frozen=True)
+class TextModel:
+    settings: TextEncoderSettings
+    folder: Path
+
+    def identify(self, previous: Identity | None = None) -> Identity:
+        return self._find(previous)[0]
+
+    def load(self, identity: Identity) -> TextEncoder:
+        def load() -> TextEncoder:
+            from mm_assets.encoders.text import load_text_encoder
+
+            found, model, tokenizer = self._find(identity)
+            _check_unchanged(identity, found)
+            return load_text_encoder(model, tokenizer, self.settings)
+
+        return _once("text", (self, identity.fingerprint), load)
+
+    def _find(self, previous: Identity | None) -> tuple[Identity, Part, Part]:
+        settings = self.settings
+        repository = open_repository(settings.model, settings.revision, self.folder, previous, "model")
+        model = checkpoints.find_t5(repository, settings.subfolder)
+        memo = {"model": repository.memo}
+        if settings.tokenizer and settings.tokenizer != settings.model:
+            repository = open_repository(settings.tokenizer, None, self.folder, previous, "tokenizer")
+            memo["tokenizer"] = repository.memo
+        tokenizer = checkpoints.find_tokenizer(repository, model.subfolder)
+        inputs = {**model.version(), "tokenizer": tokenizer.version(), "max_tokens": settings.max_tokens}
+        identity = _identity("t5", settings, inputs, architecture=model.config["model_type"])
+        return replace(identity, width=model.config.get("d_model", 512), memo=memo), model, tokenizer
+
+
+@dataclass(frozen=True)
+class VideoModel:
+    settings: VideoEncoderSettings
+    folder: Path
+
+    def identify(self, previous: Identity | None = None) -> Identity:
+        return self._find(previous)[0]
+
+    def load(self, identity: Identity) -> VideoEncoder:
+        def load() -> VideoEncoder:
+            found, part = self._find(identity)
+            _check_unchanged(identity, found)
+            if found.kind == "dct":
+                return DctEncoder(self.settings.batch_size)
+            if part is None:
+                from mm_assets.encoders.factory import load_factory
+
+                return load_factory(load_hook(self.settings.model, self.folder), self.settings)
+            if found.kind == "cosmos":
+                from mm_assets.encoders.cosmos import load_cosmos
+
+                return load_cosmos(part, found, self.settings)
+            from mm_assets.encoders.autoencoders import load_autoencoder
+
+            return load_autoencoder(part, found, self.settings)
+
+        return _once("video", (self, identity.fingerprint), load)
+
+    def _find(self, previous: Identity | None) -> tuple[Identity, Part | None]:
+        settings, name = self.settings, self.settings.model
+        if name == "dct":
+            inputs: dict[str, Any] = {"normalized": should_normalize(settings.normalize, name, available=False)}
+            return replace(_identity("dct", settings, inputs), grid=Grid()), None
+        if is_hook(name):
+            digest = hashlib.sha256(hook_file(name, self.folder).read_bytes()).hexdigest()
+            return _factory_identity(settings, {"digest": digest, "function": name.partition(":")[2]}), None
+
+        repository = open_repository(name, settings.revision, self.folder, previous, "model")
+        if cosmos := checkpoints.find_cosmos(repository, settings.subfolder):
+            part, grid = cosmos
+            normalized = should_normalize(settings.normalize, name, available=repository.has(part.file("mean_std.pt")))
+            if normalized:
+                part = replace(part, files=(part.file("mean_std.pt"), *part.files))
+            inputs = {**part.version(), "normalized": normalized, "statistics": "mean_std.pt" if normalized else None}
+            identity = _identity("cosmos", settings, inputs)
+        else:
+            part, grid = checkpoints.find_autoencoder(repository, settings.subfolder)
+            statistics = config_statistics(part.config, grid, settings.normalize, name)
+            inputs = {**part.version(), "normalized": statistics is not None, "statistics": statistics}
+            identity = _identity("diffusers", settings, inputs, architecture=part.config["_class_name"])
+        return replace(identity, grid=grid, memo={"model": repository.memo}), part
+
+
+@dataclass(frozen=True, eq=False)
+class CustomVideoModel:
+    """An object in memory that follows the factory protocol. `name` is its identity: change it with the weights."""
+
+    network: Any
+    name: str
+    settings: VideoEncoderSettings = field(default_factory=VideoEncoderSettings)
+
+    def identify(self, previous: Identity | None = None) -> Identity:
+        grid = getattr(self.network, "grid", None)
+        identity = _factory_identity(self._named(), {"name": self.name})
+        return replace(identity, grid=grid if isinstance(grid, Grid) else None)
+
+    def load(self, identity: Identity) -> VideoEncoder:
+        from mm_assets.encoders.factory import load_factory
+
+        # Casting a module rounds its weights in place, and the retry in fp32 needs them whole.
+        half = self.settings.precision in ("bf16", "fp16")
+        make = (lambda: copy.deepcopy(self.network)) if half else (lambda: self.network)
+        return _once("video", (self, identity.fingerprint), lambda: load_factory(make, self._named()))
+
+    def _named(self) -> VideoEncoderSettings:
+        return self.settings.model_copy(update={"model": self.name})
+
+
+def _identity(kind: str, settings: EncoderSettings, inputs: dict[str, Any], **facts: str) -> Identity:
+    inputs = {**inputs, "precision": settings.precision}
+    details = {**facts, **inputs, **({"revision": settings.revision} if settings.revision else {})}
+    return Identity(kind, settings.model, fingerprint(kind, _CODE_VERSIONS[kind], inputs), details=details)
+
+
+def _factory_identity(settings: VideoEncoderSettings, inputs: dict[str, Any]) -> Identity:
+    normalized = should_normalize(settings.normalize, settings.model, available=False)
+    return _identity("factory", settings, {**inputs, "revision": settings.revision, "normalized": normalized})
+
+
+def _check_unchanged(planned: Identity, found: Identity) -> None:
+    if found.fingerprint != planned.fingerprint:
+        raise BuildError(f"The model {found.model} has changed since this build was planned. Build again.")
+
+
+_loaded: dict[str, tuple[object, object]] = {}
+_loading = {"text": threading.Lock(), "video": threading.Lock()}
+
+
+def _once(slot: str, key: object, load: Callable[[], E]) -> E:
+    """A process keeps its latest text encoder and its latest video encoder, so a long-lived one does not fill up."""
+    with _loading[slot]:
+        if slot not in _loaded or _loaded[slot][0] != key:
+            _loaded.pop(slot, None)
+            _loaded[slot] = key, load()
+        return cast(E, _loaded[slot][1])

@@ -1,0 +1,85 @@
+"""What encoders give, as numpy arrays, and the checks that every result passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mm_assets.errors import BadSample
+from mm_assets.grid import Grid
+
+LARGEST_LATENT = 1e3
+
+Frames = NDArray[np.uint8]
+Shape = tuple[int, int, int]
+
+
+@dataclass
+class Embedding:
+    """`states` is fp16 `[L, D]`, unpadded. `offsets` holds each token's characters; the end token has (0, 0)."""
+
+    states: NDArray[np.float16]
+    truncated: bool
+    offsets: list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Latent:
+    """`[C, T, H, W]` in bf16, held as bit patterns because numpy has no such type."""
+
+    bits: NDArray[np.uint16]
+
+    def floats(self) -> NDArray[np.float32]:
+        return (self.bits.astype(np.uint32) << 16).view(np.float32)
+
+    @classmethod
+    def from_floats(cls, values: NDArray[np.float32]) -> Latent:
+        """Finite values, rounded to the nearest and ties to even, as torch rounds."""
+        bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        return cls(((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16))
+
+
+class TextEncoder(Protocol):
+    def encode(self, texts: Sequence[str]) -> Iterator[tuple[int, Embedding | BadSample]]:
+        """Each text's index and result, in an order that depends only on the texts."""
+
+
+class VideoEncoder(Protocol):
+    grid: Grid
+
+    def batch_size(self, shape: Shape) -> int:
+        """How many clips of `(T, H, W)` to give `encode` at once."""
+
+    def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
+        """Clips of one shape, uint8 `[T, H, W, 3]`."""
+
+    def decode(self, latent: Latent) -> Frames | None:
+        """uint8 `[T, H, W, 3]`, or None if the model has no decoder."""
+
+
+def checked_latent(values: NDArray[np.float32]) -> Latent | BadSample:
+    largest = float(np.abs(values).max())
+    if not np.isfinite(largest):
+        return BadSample("non_finite", "The video encoder gave NaN or Inf.")
+    if largest > LARGEST_LATENT:
+        return BadSample("out_of_range", f"The latent reaches {largest:.2g}; the limit is {LARGEST_LATENT:g}.")
+    return Latent.from_floats(values)
+
+
+def clip_shape(clips: Sequence[Frames], grid: Grid) -> Shape:
+    """The `(T, H, W)` that the clips share."""
+    shape = clips[0].shape
+    if len(shape) != 4 or shape[3] != 3 or any(clip.shape != shape or clip.dtype != np.uint8 for clip in clips):
+        found = sorted({f"{clip.dtype} {list(clip.shape)}" for clip in clips})
+        raise ValueError(f"A batch holds uint8 [T, H, W, 3] clips of one shape, not {', '.join(found)}.")
+    frames, height, width, _ = shape
+    if not clips[0].size or (frames - 1) % grid.temporal or height % grid.spatial or width % grid.spatial:
+        raise ValueError(
+            f"The encoder takes {grid.temporal}n + 1 frames whose sides are multiples of {grid.spatial}, "
+            f"not {frames} of {width}×{height}."
+        )
+    return frames, height, width

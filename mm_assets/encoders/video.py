@@ -1,0 +1,198 @@
+"""Frames to latents through a torch model: batches, precision, and what to do when memory or a number overflows."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from mm_assets.encoders import devices, tiling
+from mm_assets.encoders.devices import Resident
+from mm_assets.encoders.normalization import Statistics
+from mm_assets.encoders.results import Frames, Latent, Shape, checked_latent, clip_shape
+from mm_assets.encoders.tiling import Floats
+from mm_assets.errors import BadSample, BuildError, RecipeError
+from mm_assets.grid import Grid
+from mm_assets.recipe.model import VideoEncoderSettings
+
+_LARGEST_BATCH = 64
+# A CPU gains from a batch only while the pictures are small.
+_CPU_PIXELS, _CPU_BATCH = 2**18, 16
+# `auto` takes bf16 only if a trial picture's latent stays this near to fp32's, by relative error.
+BF16_TOLERANCE = 0.03
+
+R = TypeVar("R")
+_log = logging.getLogger(__name__)
+
+
+class VideoNetwork(torch.nn.Module):
+    """A model as the encoder sees it: `[B, 3, T, H, W]` in [-1, 1] to `[B, C, t, h, w]`, and back."""
+
+    grid: Grid
+    dtype: torch.dtype
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, latents: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def can_decode(self) -> bool:
+        return True
+
+    def working_values(self, shape: Shape) -> int:
+        """About how many numbers are alive at once while one clip of `(T, H, W)` is encoded."""
+        return 64 * math.prod(shape)
+
+
+class BatchedVideoEncoder:
+    """`make` gives the network in a dtype, from its original weights. `bf16_on_trial` says what `auto` means."""
+
+    def __init__(
+        self,
+        make: Callable[[torch.dtype], VideoNetwork],
+        settings: VideoEncoderSettings,
+        statistics: Statistics | None = None,
+        *,
+        bf16_on_trial: bool = True,
+    ) -> None:
+        self._make, self._settings, self.statistics = make, settings, statistics
+        self._batches_that_fit: dict[Shape, int] = {}
+        self._tiles: dict[tuple[str, Shape, torch.dtype], Shape] = {}
+        device = devices.choose_device(settings.device)
+        self._network = Resident(make(devices.DTYPES.get(settings.precision, torch.float32)), device)
+        self.grid = self._network.module.grid
+        if settings.precision == "auto" and bf16_on_trial and devices.has_native_bf16(device):
+            half, trial = Resident(make(torch.bfloat16), device), [_trial_picture(4 * self.grid.side_multiple)]
+            rough, fine = self._run(half, trial), self._run(self._network, trial)
+            if np.linalg.norm(rough - fine) <= BF16_TOLERANCE * np.linalg.norm(fine):
+                self._network = half
+        self.dtype = self._network.module.dtype
+
+    def batch_size(self, shape: Shape) -> int:
+        size = self._settings.batch_size
+        if size == "auto":
+            self._network.on_device()
+            if room := devices.memory(self._network.device):
+                size = min(_LARGEST_BATCH, devices.power_of_two(0.7 * room[0] / _bytes(self._network, shape)))
+            else:
+                size = min(_CPU_BATCH, devices.power_of_two(_CPU_PIXELS / math.prod(shape)))
+        return min(size, self._batches_that_fit.get(shape, size))
+
+    def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
+        results: list[Latent | BadSample] = []
+        while len(results) < len(clips):
+            shape = clip_shape(clips, self.grid)
+            batch = clips[len(results) : len(results) + self.batch_size(shape)]
+            if len(batch) == 1:
+                results.append(self._checked(batch[0], self._encode_alone(self._network, batch[0])))
+            elif (latents := devices.if_it_fits(functools.partial(self._run, self._network, batch))) is None:
+                if not self._network.evict_others():
+                    self._batches_that_fit[shape] = len(batch) // 2
+            elif not any(np.isfinite(latent).all() for latent in latents):
+                # A model that mixes its batch spreads one sample's NaN to all.
+                results += [self._checked(clip, self._encode_alone(self._network, clip)) for clip in batch]
+            else:
+                results += map(self._checked, batch, latents)
+        return results
+
+    def decode(self, latent: Latent) -> Frames | None:
+        if not self._network.module.can_decode():
+            return None
+        values = self.statistics.undo(latent.floats()) if self.statistics else latent.floats()
+        work = functools.partial(tiling.decode_in_tiles, self._run_decoder, values, self.grid)
+        return self._in_tiles("decode", self._network, values.shape[1:], work)
+
+    @functools.cached_property
+    def _exact(self) -> Resident[VideoNetwork]:
+        return Resident(self._make(torch.float32), self._network.device)
+
+    def _checked(self, clip: Frames, latent: Floats) -> Latent | BadSample:
+        if self.dtype != torch.float32 and not np.isfinite(latent).all():
+            latent = self._encode_alone(self._exact, clip)
+        return checked_latent(self.statistics.apply(latent) if self.statistics else latent)
+
+    def _encode_alone(self, network: Resident[VideoNetwork], clip: Frames) -> Floats:
+        work = functools.partial(tiling.encode_in_tiles, lambda piece: self._run(network, [piece])[0], clip, self.grid)
+        return self._in_tiles("encode", network, self.grid.latent_shape(*clip.shape[:3])[1:], work)
+
+    def _in_tiles(self, job: str, network: Resident[VideoNetwork], whole: Shape, work: Callable[[Shape], R]) -> R:
+        """Do the work whole if it fits, else in the largest tiles that do."""
+        key = job, whole, network.module.dtype
+        tile = first = self._tiles.get(key, whole)
+        frames, height, width = tiling.pixel_shape(whole, self.grid)
+        while True:
+            # Linux kills a process that outgrows the host's memory, so there the estimate has to decide beforehand.
+            needed = _bytes(network, tiling.pixel_shape(tiling.extent(tile, whole), self.grid))
+            may_fit = network.device.type == "cuda" or needed <= host_memory() / 2
+            if may_fit and (result := devices.if_it_fits(functools.partial(work, tile))) is not None:
+                break
+            if network.evict_others():
+                continue
+            if (smaller := tiling.smaller_tile(tile, whole)) is None:
+                raise BuildError(
+                    f"Out of memory on {network.device}: cannot {job} one sample of {frames} × {width}×{height}, even "
+                    "in tiles. Lower media.short_side or media.frames, or use a larger device."
+                )
+            tile = smaller
+        if tile != first:
+            self._tiles[key] = tile
+            _log.warning(
+                "Samples of %d × %d×%d do not fit in memory, and are %sd in tiles.", frames, width, height, job
+            )
+        return result
+
+    @torch.inference_mode()
+    def _run(self, network: Resident[VideoNetwork], clips: Sequence[Frames]) -> Floats:
+        """uint8 `[T, H, W, 3]` each, to `[B, C, t, h, w]`. Pixels cross to the device as bytes."""
+        module = network.on_device()
+        pixels = devices.send(clips, network.device).permute(0, 4, 1, 2, 3).contiguous()
+        latents = module.encode(pixels.float().div_(127.5).sub_(1).to(module.dtype))
+        self._check_shape("encode", pixels, latents, (len(clips), *self.grid.latent_shape(*pixels.shape[2:])))
+        return latents.cpu().float().numpy()
+
+    @torch.inference_mode()
+    def _run_decoder(self, latent: Floats) -> Frames:
+        module = self._network.on_device()
+        latents = devices.send([latent], self._network.device).to(module.dtype)
+        pixels = module.decode(latents)
+        self._check_shape("decode", latents, pixels, (1, 3, *tiling.pixel_shape(latent.shape[1:], self.grid)))
+        levels = pixels[0].float().nan_to_num().add(1).mul(127.5).round().clamp(0, 255)
+        return levels.byte().permute(1, 2, 3, 0).cpu().numpy()
+
+    def _check_shape(self, job: str, given: Tensor, result: object, expected: tuple[int, ...]) -> None:
+        if not isinstance(result, Tensor) or result.shape != expected:
+            found = list(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            raise RecipeError(
+                f"`{job}` of {self._settings.model} turned {list(given.shape)} into {found}, where its {self.grid} "
+                f"calls for a tensor of {list(expected)}. Correct the model or its grid."
+            )
+
+
+@functools.cache
+def host_memory() -> int:
+    """All the memory that this process could have. What is free would differ between runs, and the tiles with it."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits)
+
+
+def _bytes(network: Resident[VideoNetwork], shape: Shape) -> int:
+    return network.module.working_values(shape) * network.module.dtype.itemsize
+
+
+def _trial_picture(side: int) -> Frames:
+    """Rings that grow finer outwards, in shifting colours: flat areas, edges and texture."""
+    y, x, colour = np.meshgrid(np.linspace(0, 1, side), np.linspace(0, 1, side), np.arange(3), indexing="ij")
+    return (127.5 + 110 * np.sin(20 * (x**2 + y**2) + 2 * colour * x))[None].astype(np.uint8)
