@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
 
 class Labeller:
-    """`Labeller(tokenizer, "v1")(conversation)` gives `tokens` and `labels`, both `[L]`; `labels` are shifted by one."""
+    """Called with a conversation, it gives `tokens` and `labels`, both `[L]`. The labels are shifted by one."""
 
     def __init__(self, tokenizer: Any, template: str | Template = "v1", add_bos: bool = False) -> None:
         self.tokenizer = tokenizer

@@ -1,0 +1,7 @@
+"""LLaVA-style conversations as batches of tokens, labels and media."""
+
+from mm_assets.training.conversation.collation import PackedSeqParams
+from mm_assets.training.conversation.loading import conversation_loader
+from mm_assets.training.conversation.templates import TEMPLATES, Template
+
+__all__ = ["TEMPLATES", "PackedSeqParams", "Template", "conversation_loader"]
