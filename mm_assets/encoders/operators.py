@@ -1,0 +1,55 @@
+"""Running a model in a precision, or on a device, that its author did not plan for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def cpu_pooling(like: Tensor) -> AbstractContextManager[object]:
+    """A CPU has no `avg_pool3d` in half precision, and Cosmos calls it."""
+    return PoolingInFp32() if like.is_cpu and like.dtype in _HALVES else nullcontext()
+
+
+def as_traced_for(like: Tensor) -> AbstractContextManager[object]:
+    """Cosmos is traced in bf16 on the first GPU, and a trace keeps its casts and devices as constants."""
+    return nullcontext() if (like.dtype, like.device) == (torch.bfloat16, torch.device("cuda:0")) else Retargeted(like)
+
+
+class PoolingInFp32(TorchDispatchMode):
+    """A dispatch mode, since nothing else reaches into TorchScript."""
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.ops.aten.avg_pool3d.default and args[0].is_cpu:
+            return func(args[0].float(), *args[1:], **(kwargs or {})).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+class Retargeted(PoolingInFp32):
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self._dtype, self._device = like.dtype, like.device
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        named = {name: self._retarget(value) for name, value in (kwargs or {}).items()}
+        return super().__torch_dispatch__(func, types, tuple(map(self._retarget, args)), named)
+
+    def _retarget(self, value: object) -> object:
+        if value is torch.bfloat16:
+            return self._dtype
+        if isinstance(value, torch.device) and value.type == "cuda":
+            return self._device
+        if isinstance(value, Tensor) and value.dtype == torch.bfloat16 != self._dtype:
+            return value.to(self._dtype)
+        return value
