@@ -59,7 +59,9 @@ def diffusion_loader(
         pad_to_multiple_of=pad_to_multiple_of,
     )
     captions = Captions(caption_dropout, None if empty_prompt is None else torch.as_tensor(empty_prompt))
-    prepare = partial(_prepare, partial(open_dataset, split=split, cache_dir=cache_dir), batching, captions, aesthetic_score)
+    prepare = partial(
+        _prepare, partial(open_dataset, split=split, cache_dir=cache_dir), batching, captions, aesthetic_score
+    )
     return Loader(path, prepare, batch_size, split, **options)
 
 

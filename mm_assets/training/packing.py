@@ -21,7 +21,7 @@ CANDIDATES = 40
 def plan_packs(lengths: Ints, capacity: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
     """Put every sequence in one pack of at most `capacity` tokens, with the packs in random order.
 
-    Returns `(order, bounds)`: pack `p` holds the sequences `order[bounds[p]:bounds[p + 1]]`.
+    Returns `(order, bounds)`: pack `p` holds the sequences `order[bounds[p]:bounds[p + 1]]`, longest first.
     """
     if len(lengths) == 0:
         return np.zeros(0, np.int64), np.zeros(1, np.int64)
@@ -67,7 +67,7 @@ def _patterns(left: dict[int, int], capacity: int, rng: random.Random) -> tuple[
             left[length] -= count * times
             if not left[length]:
                 del live[bisect_left(live, length)]
-        patterns.append([length for length, count in uses.items() for _ in range(count)])
+        patterns.append([length for length in sorted(uses, reverse=True) for _ in range(uses[length])])
         repeats.append(times)
     return patterns, repeats
 
