@@ -62,6 +62,9 @@ def _without_rgb(still: Still, geometry: Geometry, quality: int) -> bytes | None
         np.frombuffer(memoryview(plane), np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]
         for plane in resized(frame, geometry.output, "yuvj420p").planes
     ]
+    width, height = geometry.output
+    # libjpeg-turbo reads luma up to even sides, and would encode whatever lies in memory there.
+    planes[0] = np.pad(planes[0], ((0, height % 2), (0, width % 2)), "edge")[:height, :width]
     data: bytes = simplejpeg.encode_jpeg_yuv_planes(*planes, quality=quality)
     return data
 

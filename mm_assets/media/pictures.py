@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from importlib import import_module
 from typing import BinaryIO
 
@@ -57,7 +56,7 @@ def picture_format(head: bytes) -> str | None:
 def open_image(file: BinaryIO, kind: str, limits: Limits) -> ImageFile.ImageFile:
     """Parse the header. `Image.open` would apply Pillow's process-wide pixel limit in place of the recipe's."""
     file.seek(0)
-    with decoding(f"{kind} picture"), warnings.catch_warnings(action="ignore"):
+    with decoding(f"{kind} picture"):
         image = Image.OPEN[kind][0](file, "")
     check_pixels(image.size, limits)
     if kind in _HDR_TAGS and _HDR_TAGS[kind].search(read_at(file, 0, 4096)):
@@ -69,7 +68,7 @@ def exif_orientation(image: Image.Image) -> Orientation:
     if image.format == "TIFF":  # Pillow turns these as it loads them.
         return UPRIGHT
     try:
-        with decoding("EXIF"), warnings.catch_warnings(action="ignore"):
+        with decoding("EXIF"):
             # PNG's own method decodes the picture to look for tags behind it.
             return Orientation.from_exif(Image.Image.getexif(image).get(_ORIENTATION))
     except BadSample:
@@ -119,13 +118,10 @@ class Still:
         if self.kind != "JPEG" or self.image.mode != "RGB" or "progressive" in info or info.get("adobe_transform") == 0:
             return None
         reduction = self._reduction(geometry)
-        decoder = av.CodecContext.create("mjpeg", "r")
-        decoder.thread_count = 1
-        decoder.options = {"err_detect": "explode", "lowres": str(reduction.bit_length() - 1)}
         data = read_at(self.file, 0)
         try:
             with decoding("JPEG picture"):
-                (frame,) = decoder.decode(av.Packet(data))
+                (frame,) = _mjpeg(data, reduction)
         except BadSample:
             return None  # libjpeg has the last word on what is damaged.
         whole = (frame.width * reduction, frame.height * reduction) == self._stored
@@ -150,7 +146,7 @@ class Still:
             if pixels is None and not self._ffmpeg_finds_no_gap():
                 raise damaged("JPEG picture")
             self.image.draft(None, (max(1, self._stored[0] // reduction), max(1, self._stored[1] // reduction)))
-        with decoding(f"{self.kind} picture"), warnings.catch_warnings(action="ignore"):
+        with decoding(f"{self.kind} picture"):
             self.image.load()
         return np.asarray(to_srgb(self.image))
 
@@ -170,14 +166,18 @@ class Still:
 
     def _ffmpeg_finds_no_gap(self) -> bool:
         """libjpeg stops at its first warning, so a harmless one would hide a missing half."""
-        decoder = av.CodecContext.create("mjpeg", "r")
-        decoder.thread_count = 1
-        decoder.options = {"err_detect": "explode"}
         try:
-            decoder.decode(av.Packet(read_at(self.file, 0)))
+            _mjpeg(read_at(self.file, 0), 1)
         except av.FFmpegError as error:
             return not isinstance(error, av.InvalidDataError)
         return True
+
+
+def _mjpeg(data: bytes, reduction: int) -> list[VideoFrame]:
+    decoder = av.CodecContext.create("mjpeg", "r")
+    decoder.thread_count = 1
+    decoder.options = {"err_detect": "explode", "lowres": str(reduction.bit_length() - 1)}
+    return decoder.decode(av.Packet(data))
 
 
 def open_picture(source: Source, limits: Limits | None = None) -> Image.Image:

@@ -38,12 +38,10 @@ def check_decodes(source: Source, limits: Limits) -> Probe:
         if isinstance(media, Still):
             media.check()
             return described
-        for number, frame in enumerate(islice(media.frames(0), _CHECKED_FRAMES), 1):
-            if frame.damaged:
-                raise damaged("video")
-            if number == _CHECKED_FRAMES:
-                if any(late.damaged for late in media.frames(max(0.0, (described.duration or 0) - 1))):
-                    raise damaged("video")
+        opening = [frame.damaged for frame in islice(media.frames(0), _CHECKED_FRAMES)]
+        ending = media.frames(max(0.0, (described.duration or 0) - 1)) if len(opening) == _CHECKED_FRAMES else ()
+        if any(opening) or any(frame.damaged for frame in ending):
+            raise damaged("video")
         first_picture(media, Geometry((64, 64), (64, 64)))
         return described
 

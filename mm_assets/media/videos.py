@@ -54,6 +54,7 @@ class Video:
             raise
 
     def close(self) -> None:
+        self._unread: Iterator[Decoded] | None = None
         self._container.close()
 
     def _open(self) -> None:
@@ -82,14 +83,16 @@ class Video:
         self.rate = float(stream.guessed_rate or stream.average_rate or 25)
         self._tick = float(stream.time_base or 0)
         # AVI times its packets in decoding order, which is not the order of display when there are B-frames.
-        self.seeks = not (kind in _NO_TIMESTAMPS or (kind == "avi" and stream.codec_context.has_b_frames))
+        self._timed = not (kind in _NO_TIMESTAMPS or (kind == "avi" and stream.codec_context.has_b_frames))
+        # An MPEG program stream stamps only some frames, and after a seek FFmpeg gives the stamps to the wrong ones.
+        self.seeks = self._timed and kind != "mpeg"
         self._origin: int | None = None
         # The display matrix and the colour tags come with the frames.
         decoded = self._decode()
         first = next(decoded, None)
         if first is None:
             raise damaged("video")
-        self._unread: Iterator[Decoded] | None = chain([first], decoded)
+        self._unread = chain([first], decoded)
         frame = first[0]
         if frame.colorspace in _ICTCP_MATRICES or stream.codec_context.codec_tag in ("dvh1", "dvhe"):
             raise BadSample("unreadable", "The video is Dolby Vision or ICtCp HDR; convert it to HDR10 or to SDR.")
@@ -103,7 +106,7 @@ class Video:
 
     def duration(self) -> float:
         if demuxer(self._container) == "mov" and self._stream.duration:
-            return float(self._stream.duration * self._tick)
+            return round(self._stream.duration * self._tick, 6)
         # Other headers state the length of the longest stream, or a guess, or nothing.
         times = self.listed_times()
         return round(times[-1] + (times[-1] - times[-2] if len(times) > 1 else 1 / self.rate), 6) if times else 0.0
@@ -112,7 +115,7 @@ class Video:
         with decoding("video"), open_container(self._file) as container:
             packets = container.demux(container.streams[self._stream.index])
             stamps = [packet.pts for packet in packets if packet.size and not packet.is_discard]
-        if not self.seeks or self._origin is None or None in stamps:
+        if not self._timed or self._origin is None or None in stamps:
             return [number / self.rate for number in range(len(stamps))]
         return sorted((pts - self._origin) * self._tick for pts in stamps if pts is not None and pts >= self._origin)
 
@@ -161,7 +164,7 @@ class Video:
             if self._origin is None:
                 self._origin = frame.pts
             time = last[1] + 1 / self.rate if last else 0.0
-            if self.seeks and frame.pts is not None and self._origin is not None:
+            if self._timed and frame.pts is not None and self._origin is not None:
                 stamped = (frame.pts - self._origin) * self._tick
                 time = stamped if last is None or stamped > last[1] else time
             last = frame, time, damaged_at is not None

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -99,6 +100,8 @@ def serve(numbers: str, preload: str) -> None:
     parent, job_ring, job_line, result_ring, result_line = map(int, numbers.split(","))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _die_with(parent)
+    # Remarks on a file's metadata, which name no file and would break up the progress bar.
+    warnings.filterwarnings("ignore", module=r"PIL\.")
     for descriptor in (job_ring, job_line, result_ring, result_line):
         os.set_inheritable(descriptor, False)
     reader = Reader(job_ring, socket.socket(fileno=job_line))
