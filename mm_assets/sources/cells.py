@@ -40,6 +40,8 @@ def plain(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str | None:
+    if isinstance(value, str):
+        return value
     if isinstance(value, TypedNumber):
         return value.text
     value = str(value) if isinstance(value, Decimal) else plain(value)
@@ -62,6 +64,8 @@ def as_captions(value: Any) -> list[str]:
 
 
 def as_media(value: Any, column: str) -> str | bytes:
+    if isinstance(value, str) and value.strip() and not value.startswith("data:"):
+        return value
     if isinstance(value, list | tuple):
         if len(value) > 1:
             raise BadSample("unreadable", f"The cell of {column!r} lists {len(value)} files. Give each its own row.")

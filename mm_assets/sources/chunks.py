@@ -29,7 +29,7 @@ def folded(name: str) -> str:
 
 @dataclass(frozen=True)
 class Request:
-    """`expected` are the recipe's columns, by which a reader also finds a header. `everything` asks for the rest too."""
+    """`expected` are the recipe's columns, by which a reader also finds a header. `everything` adds the rest."""
 
     expected: tuple[str, ...] = ()
     everything: bool = True

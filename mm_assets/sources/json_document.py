@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, SizedRecord, record_chunks
+from mm_assets.sources.conversations import TURN_COLUMNS
 from mm_assets.sources.json_scanner import Scanner, TooLong
 from mm_assets.sources.suffixes import names_media
 from mm_assets.sources.text import text_blocks
@@ -80,7 +81,7 @@ def _rows(document: dict[str, Any], label: str, request: Request) -> list[Any]:
     lists = [name for name, value in document.items() if isinstance(value, list) and _holds_records(value)]
     if not document or values == [[]]:
         return []
-    turns = document.get("conversations")
+    turns = next((document[name] for name in TURN_COLUMNS if name in document), None)
     if isinstance(turns, list) and not any(isinstance(turn, dict) and "conversations" in turn for turn in turns):
         return [document]
     if all(map(names_media, document)):

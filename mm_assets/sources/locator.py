@@ -55,7 +55,7 @@ class Locator:
         self._hosts: dict[str, Host] = {}
 
     def local_path(self, typed: str) -> Path | None:
-        """The regular file that a cell names, or where it would be. For anything else None, and `fetch` has the answer."""
+        """The regular file that a cell names, or where it would be. Else None, and `fetch` has the answer."""
         if self._folder is None or _is_url(typed):
             return None
         found = self._folder.find(typed)

@@ -15,6 +15,7 @@ from mm_assets.recipe.hooks import hook_file
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, folded
+from mm_assets.sources.conversations import TURN_COLUMNS, parse_conversation
 from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
 from mm_assets.urls import is_url, public_url, without_secrets
@@ -62,7 +63,7 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
         if chunk.fixed:
             _check_columns(needed, chunk.header, label + after)
         seen |= dict.fromkeys(chunk.header)
-        rows = _rows(chunk, recipe) + damaged
+        rows = _rows(chunk, recipe, label) + damaged
         if subfolder and source.root is None:
             _move_into(subfolder, rows)
         if rows:
@@ -91,7 +92,7 @@ def _needed_columns(recipe: Recipe) -> dict[str, str]:
     source = recipe.source
     named: dict[str, Sequence[str | None]] = {"source.media": [source.media], "source.caption": source.caption_columns}
     if recipe.task == "conversation":
-        named = {"task: conversation": ["conversations"], "source.media": [_conversation_media(recipe)]}
+        named = {"task: conversation": TURN_COLUMNS[:1], "source.media": [_conversation_media(recipe)]}
     named |= {f"source.{key}": [getattr(source, key)] for key in ("key", "hint", "start", "end")}
     named |= {"source.keep": source.keep, "filters.columns": list(recipe.filters.columns)}
     named |= {"captions.template": recipe.captions.template_columns}
@@ -109,8 +110,8 @@ def _conversation_media(recipe: Recipe) -> str | None:
 def _check_columns(needed: dict[str, str], header: Sequence[str], label: str) -> None:
     problems = []
     for name, key in needed.items():
-        spellings = [found for found in header if folded(found) == folded(name)]
-        if not spellings:
+        accepted = TURN_COLUMNS if name == TURN_COLUMNS[0] else (folded(name),)
+        if not any(folded(found) in accepted for found in header):
             near = difflib.get_close_matches(name, header, n=1)
             problems.append(f"no column {name!r} for {key}" + (f" (did you mean {near[0]!r}?)" if near else ""))
     if problems:
@@ -118,7 +119,7 @@ def _check_columns(needed: dict[str, str], header: Sequence[str], label: str) ->
         raise RecipeError(f"{label} has {', and '.join(problems)}. Its columns are: {names}.")
 
 
-def _rows(chunk: Chunk, recipe: Recipe) -> list[SourceRow]:
+def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:
     """Filled a column at a time, which keeps the work for each cell small."""
     source = recipe.source
     rows = [SourceRow(None, None, [], [], {}) for _ in range(chunk.size)]
@@ -143,7 +144,7 @@ def _rows(chunk: Chunk, recipe: Recipe) -> list[SourceRow]:
                 cell = cell.replace(",", ".")
             row.columns[name] = plain(cell)
     if recipe.task == "conversation":
-        _fill_conversations(rows, chunk, recipe)
+        _fill_conversations(rows, chunk, recipe, label.lower().removesuffix(".gz").endswith(".jsonl"))
         return rows
     for name in source.caption_columns:
         for row, cell in cells(name):
@@ -151,9 +152,7 @@ def _rows(chunk: Chunk, recipe: Recipe) -> list[SourceRow]:
     for name in filter(None, (source.media, source.hint)):
         for row, cell in cells(name):
             try:
-                row.media.append(
-                    cell if type(cell) is str and cell[:1] > " " and cell[:5] != "data:" else as_media(cell, name)
-                )
+                row.media.append(as_media(cell, name))
             except BadSample as fault:
                 row.fault = row.fault or fault.with_traceback(None)
     if source.start or source.end:
@@ -166,18 +165,22 @@ def _rows(chunk: Chunk, recipe: Recipe) -> list[SourceRow]:
     return rows
 
 
-def _fill_conversations(rows: list[SourceRow], chunk: Chunk, recipe: Recipe) -> None:
-    from mm_assets.sources.conversations import parse_conversation
-
+def _fill_conversations(rows: list[SourceRow], chunk: Chunk, recipe: Recipe, json_lines: bool) -> None:
     columns = {name: chunk.column(name) for name in map(folded, chunk.columns)}
     if name := _conversation_media(recipe):
         columns["image"] = chunk.column(name)
     for number, row in enumerate(rows):
         record = {name: cells[number] for name, cells in columns.items() if cells[number] is not None}
         try:
-            row.conversation, row.media = parse_conversation(record)
+            row.conversation, row.media = parse_conversation(record, img_tags=json_lines or not _is_llava(record))
         except BadSample as fault:
             row.fault = row.fault or fault.with_traceback(None)
+
+
+def _is_llava(record: dict[str, Any]) -> bool:
+    """LLaVA's `human` asks about HTML now and then, so there an `<img>` tag is text. In SteerLM it is a picture."""
+    turns = record.get("conversations")
+    return isinstance(turns, list) and any(isinstance(turn, dict) and turn.get("from") == "human" for turn in turns[:2])
 
 
 def _move_into(subfolder: str, rows: list[SourceRow]) -> None:
