@@ -1,0 +1,127 @@
+"""Whether one sample decodes, is sound, and is what its row of the index says."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from PIL import Image
+
+from mm_assets.shards.layouts import MAX_MAGNITUDE, as_score, read_diffusion
+from mm_assets.shards.sample import member_name
+
+Files = Mapping[str, bytes]
+Fields = Mapping[str, Any]
+
+_MEMBERS = {
+    "nemo": {"pth", "pickle", "json"},
+    "plain": {"safetensors", "json"},
+    "clip": {"jpg", "txt", "json"},
+    "control": {"jpg", "png", "txt", "json"},
+}
+_PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+class SampleCheck:
+    """Remembers the first sample's JSON, because all must have the same fields of the same types."""
+
+    def __init__(self, task: str, layout: str) -> None:
+        self._task, self._layout = task, layout
+        self._types: dict[str, type] | None = None
+
+    def problems(self, files: Files, row: Fields) -> Iterator[str]:
+        """Raises whatever a damaged member makes its decoder raise."""
+        info = json.loads(files["json"], parse_constant=_refuse) if "json" in files else {}
+        if set(files) != (members := self._members(info, row)):
+            yield f"it has the members {', '.join(sorted(files))}, in place of {', '.join(sorted(members))}."
+            return
+        types = {name: type(value) for name, value in info.items()}
+        self._types = self._types or types
+        if types != self._types or type(None) in types.values():
+            yield "its JSON has a null, or other fields or types than the first sample's."
+        if row["member"] != member_name(row["key"], row["clip"]):
+            yield "its member name is not that of its key."
+        for name in dict.fromkeys(("key", "caption", *(name for name in info if row.get(name) is not None))):
+            scored = name == "aesthetic_score" and self._task == "diffusion"
+            if info.get(name) != (as_score(row[name]) if scored else row[name]):
+                yield f"its JSON and the index disagree on `{name}`."
+        if self._task == "diffusion":
+            yield from _diffusion_problems(files, row)
+        elif self._task == "conversation":
+            yield from _conversation_problems(files, info)
+        else:
+            yield from _picture_problems(files, row)
+
+    def _members(self, info: Fields, row: Fields) -> set[str]:
+        if self._task == "conversation":
+            return {"json", *row["files"]}
+        if self._task != "diffusion":
+            return _MEMBERS[self._task]
+        return _MEMBERS[self._layout] | (
+            {"more_texts.pickle"} if self._layout == "nemo" and "captions" in info else set()
+        )
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"its JSON holds {constant}")
+
+
+def _diffusion_problems(files: Files, row: Fields) -> Iterator[str]:
+    sample = read_diffusion(files)
+    if fault := sample.fault():
+        yield "it is not finite." if fault == "non_finite" else f"its latent has a magnitude above {MAX_MAGNITUDE:g}."
+    if list(sample.latent.shape) != row["latent_shape"]:
+        yield f"its latent is {list(sample.latent.shape)}, but the index says {row['latent_shape']}."
+    if sample.latent.shape[2] % 2 or sample.latent.shape[3] % 2:
+        yield "its latent has an odd side."
+    tokens = [len(text) for text in sample.texts]
+    if tokens != row["caption_tokens"] or tokens[0] != row["num_tokens"]:
+        yield f"its embeddings have {tokens} tokens, but the index says {row['caption_tokens']}."
+
+
+def _picture_problems(files: Files, row: Fields) -> Iterator[str]:
+    if files["txt"].decode() != row["caption"]:
+        yield "its .txt is not the index's caption."
+    for suffix in sorted(files.keys() & {"jpg", "png"}):
+        if (size := _decoded_size(files[suffix])) is None:
+            yield f"its .{suffix} is not a picture."
+        elif size != (row["width"], row["height"]):
+            yield f"its .{suffix} is {size[0]}×{size[1]}, but the index says {row['width']}×{row['height']}."
+
+
+def _conversation_problems(files: Files, info: Fields) -> Iterator[str]:
+    conversation = info["conversation"]
+    if not any(turn["role"] == "assistant" and turn["text"] for turn in conversation["turns"]):
+        yield "its conversation has no answer."
+    if len(conversation["media"]) != len(info["files"]):
+        yield f"its conversation has {len(conversation['media'])} placeholders for {len(info['files'])} files."
+    for suffix in info["files"]:
+        if _decoded_size(files[suffix]) is None and not _has_a_frame(files[suffix]):
+            yield f"its .{suffix} is neither a picture nor a video."
+
+
+def _decoded_size(data: bytes) -> tuple[int, int] | None:
+    """None for what is not a picture."""
+    Image.init()
+    try:
+        picture = Image.open(io.BytesIO(data), formats=[name for name in _PICTURES if name in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        return None
+    size = picture.size
+    # At an eighth of its size a JPEG is still read to its last byte.
+    picture.draft(None, (1, 1))
+    picture.load()
+    return size
+
+
+def _has_a_frame(data: bytes) -> bool:
+    import av
+
+    try:
+        # A playlist in the place of a video must not make FFmpeg open what it lists.
+        with av.open(io.BytesIO(data), "r", options={"protocol_whitelist": "none"}) as container:
+            return bool(container.streams.video) and next(container.decode(video=0), None) is not None
+    except av.FFmpegError:
+        return False

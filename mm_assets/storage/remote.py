@@ -1,0 +1,176 @@
+"""Storage at an fsspec URL. S3 is the tested one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+
+from mm_assets.errors import DatasetError, MMAssetsError
+from mm_assets.storage.conditional import read_tagged, swap
+from mm_assets.storage.connection import Connection, error_code
+from mm_assets.storage.lease import LEASE_SECONDS, LeaseLost, confirm_leases, leased
+from mm_assets.storage.protocol import Stat
+from mm_assets.storage.ranged import RangedStream
+
+T = TypeVar("T")
+
+CURRENT = "current.json"
+IN_MEMORY_BYTES = 16 * 1024**2
+
+
+class RemoteStorage:
+    """An object appears only when its upload is complete, and nothing about objects is cached."""
+
+    def __init__(self, url: str, lease_seconds: float = LEASE_SECONDS) -> None:
+        self._connection = Connection(url)
+        self._lease_seconds = lease_seconds
+        self.root = self._connection.root
+
+    def __repr__(self) -> str:
+        return f"RemoteStorage({self.root!r})"
+
+    def url(self, path: str = "") -> str:
+        return f"{self.root}/{path}" if path else self.root
+
+    @contextlib.contextmanager
+    def writer(self, path: str) -> Iterator[BinaryIO]:
+        # Spooled, so that the upload can be retried and its parts sent at once. The file has no name to leave behind.
+        with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
+            yield cast(BinaryIO, spool)
+            if spool.seek(0, os.SEEK_END) <= IN_MEMORY_BYTES:
+                spool.seek(0)
+                self.write(path, spool.read())
+                return
+
+            def upload(files: Any, url: str) -> None:
+                spool.seek(0)
+                files.put_file(f"/dev/fd/{spool.fileno()}", url)
+
+            spool.flush()
+            self._change(path, upload)
+
+    def write(self, path: str, data: bytes) -> None:
+        self._change(path, lambda files, url: files.pipe_file(url, data))
+
+    def open(self, path: str) -> BinaryIO:
+        return cast(BinaryIO, RangedStream(partial(self.read, path), self._info(path)["size"]))
+
+    def read(self, path: str, offset: int = 0, size: int | None = None) -> bytes:
+        def get(files: Any, url: str) -> bytes:
+            try:
+                # An empty range cannot be asked for.
+                return bytes(files.cat_file(url, start=offset, end=None if size is None else offset + max(size, 1)))
+            except OSError as error:
+                if error_code(error) in ("InvalidRange", "416"):
+                    return b""
+                raise
+
+        return self._ask(path, get)[:size]
+
+    def stat(self, path: str) -> Stat | None:
+        try:
+            return Stat(self._info(path)["size"], 0)
+        except FileNotFoundError:
+            return None
+
+    def revision(self, path: str) -> str:
+        """Changes when the object is replaced."""
+        info = self._info(path)
+        return str(info.get("ETag") or self._ask(path, lambda files, url: files.ukey(url)))
+
+    def names(self, folder: str) -> list[str]:
+        def listing(files: Any, url: str) -> set[str]:
+            prefix = files._strip_protocol(url).rstrip("/") + "/"
+            return {
+                name.removeprefix(prefix).strip("/") for name in files.ls(url, detail=False) if name.startswith(prefix)
+            }
+
+        try:
+            return sorted(self._ask(folder, listing) - {""})
+        except FileNotFoundError:
+            return []
+
+    def glob(self, pattern: str) -> list[str]:
+        """The sorted relative paths that match."""
+
+        def matches(files: Any, root: str) -> list[str]:
+            prefix = files._strip_protocol(root).rstrip("/") + "/"
+            return sorted(name.removeprefix(prefix) for name in files.glob(f"{root}/{pattern}"))
+
+        return self._ask("", matches)
+
+    def link(self, source: str, target: str) -> None:
+        """A copy that the server makes."""
+        self._change(source, lambda files, url: files.cp_file(url, self.url(target)))
+
+    def remove(self, path: str) -> None:
+        def delete(files: Any, url: str) -> None:
+            found = files.find(url)
+            # A version without its manifest is refused, so no reader meets one that is half removed.
+            manifests = [name for name in found if name.endswith("/manifest.json")]
+            for names in (manifests, sorted(set(found) - set(manifests))):
+                if names:
+                    files.rm(names)
+
+        with contextlib.suppress(FileNotFoundError):
+            self._change(path, delete)
+
+    @contextlib.contextmanager
+    def staging(self, folder: str) -> Iterator[str]:
+        """Objects cannot be renamed, so this is `folder` itself. Readers refuse it until its manifest is there."""
+        self.remove(folder)
+        try:
+            yield folder
+        except BaseException:
+            with contextlib.suppress(MMAssetsError):
+                confirm_leases(self._connection, always=True)
+                self.remove(folder)
+            raise
+
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[None]:
+        return leased(self._connection, name, wait, self._lease_seconds)
+
+    def current(self) -> int | None:
+        try:
+            version = json.loads(self.read(CURRENT))["version"]
+        except FileNotFoundError:
+            return None
+        except (ValueError, LookupError, TypeError):
+            version = None
+        if not isinstance(version, int):
+            raise DatasetError(f"{self.url(CURRENT)} is damaged. Delete it and build again, or open versions/N.")
+        return version
+
+    def set_current(self, version: int) -> None:
+        data = json.dumps({"version": version, "path": f"versions/{version}"}).encode() + b"\n"
+        # Read before the leases are confirmed: if this process stalls after that and another publishes, the swap fails.
+        before = read_tagged(self._connection, self.url(CURRENT))
+        confirm_leases(self._connection, always=True)
+        swapped = swap(self._connection, self.url(CURRENT), data, before.tag if before else None)
+        if swapped is None and self.current() != version:
+            raise LeaseLost(f"Another build published to {self.root} at the same moment. Run this one again.")
+
+    def free_bytes(self) -> int | None:
+        return None
+
+    def scratch(self) -> Path:
+        return Path(tempfile.gettempdir())
+
+    def _info(self, path: str) -> dict[str, Any]:
+        info: dict[str, Any] = self._ask(path, lambda files, url: files.info(url))
+        if info["type"] == "directory":
+            raise FileNotFoundError(2, "No such file", self.url(path))
+        return info
+
+    def _ask(self, path: str, request: Callable[[Any, str], T]) -> T:
+        return self._connection.call(self.url(path), request)
+
+    def _change(self, path: str, request: Callable[[Any, str], object]) -> None:
+        confirm_leases(self._connection)
+        self._ask(path, request)
