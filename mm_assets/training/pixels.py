@@ -12,7 +12,6 @@ from PIL import Image
 
 from mm_assets.errors import BadSample, DatasetError, UsageError
 from mm_assets.media.pictures import open_picture
-from mm_assets.recipe.model import Limits
 from mm_assets.training.loader import whole_number
 
 OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -20,8 +19,6 @@ OPENAI_STD = (0.26862954, 0.26130258, 0.27577711)
 
 Size = tuple[int, int]  # height, width
 Box = tuple[int, int, int, int]  # left, top, right, bottom
-
-_LIMITS = Limits()
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ def read_size(image_size: int | Sequence[int]) -> Size:
 def read_picture(content: bytes, name: str) -> Image.Image:
     """Upright sRGB. A loader skips nothing, as ranks would fall out of step, so a bad picture is an error."""
     try:
-        return open_picture(content, _LIMITS)
+        return open_picture(content)
     except BadSample as fault:
         raise DatasetError(f"{name} cannot be read: {fault.detail} A build sets such pictures aside.") from None
 

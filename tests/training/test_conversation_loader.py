@@ -1,11 +1,9 @@
-import io
 import json
+import logging
 import pickle
 import tarfile
 from types import SimpleNamespace
 
-import av
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -13,9 +11,9 @@ from PIL import Image
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.training import conversation_loader
 from mm_assets.training.conversation.collation import EndOfDocument, pack_batch
-from mm_assets.training.pixels import OPENAI_MEAN
 from tests.oracles import import_nemo
-from tests.published import Row, chat, encoded, picture_of, publish
+from tests.published import Row, chat, encoded, publish
+from tests.training.builds import grey_video, write_conversations
 from tests.training.conversations import BERT, GPT2, SMOL, T5, record, tokenizer
 
 RECORDS = [
@@ -24,24 +22,6 @@ RECORDS = [
     record("<image> or <image>?", "The first one.", "Why?", "It is wider!", image=["wide.png", "tall.png"]),
     record("What is two and two?", "Four", "And twice that?", "Eight."),
 ]
-
-
-def video(frames=5):
-    """Frame n is grey of level 40 n."""
-    file = io.BytesIO()
-    with av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("libx264", 10, width=48, height=32)
-        for number in range(frames):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), 40 * number, np.uint8))))
-        container.mux(stream.encode())
-    return file.getvalue()
-
-
-def write_source(folder, records):
-    picture_of("wide", (150, 60)).save(folder / "wide.png")
-    picture_of("tall", (51, 70)).save(folder / "tall.png")
-    (folder / "llava.json").write_text(json.dumps(records))
-    return folder / "llava.json"
 
 
 def load(path, batch_size=4, name=GPT2, **options):
@@ -62,7 +42,7 @@ def nemo():
     stubs = {
         "nemo.lightning.pytorch.plugins": {"MegatronDataSampler": None},
         "nemo.collections.common.tokenizers.huggingface.auto_tokenizer": {"AutoTokenizer": type("Unused", (), {})},
-        "nemo.collections.nlp.modules.common.megatron.adapters.parallel_adapters": {},
+        "nemo.utils": {"logging": logging, "logging_mode": None},
         "megatron.core.packed_seq_params": {"PackedSeqParams": SimpleNamespace},
     }
     import_nemo("nemo.collections.nlp.modules.common.megatron.utils", stubs)
@@ -85,27 +65,27 @@ def assert_same_fields(ours, theirs):
 @pytest.mark.parametrize("name", [GPT2, T5, SMOL, BERT])
 @pytest.mark.parametrize(("template", "count"), [("v1", 4), ("plain", 2)])
 def test_v1_and_plain_batches_equal_nemos(tmp_path, nemo, template, count, name):
-    source = write_source(tmp_path, RECORDS[:count])
+    source = write_conversations(tmp_path, RECORDS[:count])
     (ours,) = load(source, name=name, template=template, training=False)
     assert_same_fields(ours, nemo(source, count, name, conv_template=template))
 
 
 @pytest.mark.parametrize("option", ["reset_position_ids", "reset_attention_mask", "eod_mask_loss"])
 def test_the_end_of_document_options_equal_nemos(tmp_path, nemo, option):
-    source = write_source(tmp_path, RECORDS)
+    source = write_conversations(tmp_path, RECORDS)
     (ours,) = load(source, name=T5, training=False, **{option: True})
     assert (ours["tokens"] == tokenizer(T5).eos_token_id).any()
     assert_same_fields(ours, nemo(source, 4, T5, **{option: True}))
 
 
 def test_masking_the_loss_at_the_end_token_removes_a_label(tmp_path):
-    source = write_source(tmp_path, [record("Q", "One. Two")])
+    source = write_conversations(tmp_path, [record("Q", "One. Two")])
     (batch,) = load(source, eod_mask_loss=True, eod_token=tokenizer(GPT2).convert_tokens_to_ids("."))
     assert tokenizer(GPT2).decode(batch["labels"][batch["loss_mask"] == 1]) == " One.</s>"
 
 
 def test_a_packed_batch_equals_nemos(tmp_path, nemo):
-    source = write_source(tmp_path, RECORDS)
+    source = write_conversations(tmp_path, RECORDS)
     (ours,) = load(source, packed=True, training=False, num_workers=1)
     theirs = nemo(source, 4, GPT2, packed=True)
     assert_same_fields(ours, theirs)
@@ -117,7 +97,7 @@ def test_a_packed_batch_equals_nemos(tmp_path, nemo):
 def test_the_packed_example_holds(tmp_path):
     # Under `plain` these are 5 tokens with one image, and 3 tokens.
     rows = [record("<image>", "a b c d", image="wide.png"), record("a", "b")]
-    (batch,) = load(write_source(tmp_path, rows), template="plain", packed=True, training=False)
+    (batch,) = load(write_conversations(tmp_path, rows), template="plain", packed=True, training=False)
     params = batch["packed_seq_params"]
     assert batch["tokens"].shape == (1, 129)
     assert params.cu_seqlens_q.tolist() == [0, 580, 583]
@@ -135,7 +115,7 @@ def test_packed_positions_restart_with_each_sample_and_document():
 @pytest.mark.parametrize("mode", ["square", "pad", "keep"])
 @pytest.mark.parametrize("row", [0, 1])
 def test_image_modes_equal_nemos(tmp_path, nemo, mode, row, processor):
-    source = write_source(tmp_path, [RECORDS[row]])
+    source = write_conversations(tmp_path, [RECORDS[row]])
     options = {"image_processor": clip_processor(), "image_size": 99} if processor else {}
     (batch,) = load(source, image_mode=mode, **options)
     expected = nemo(source, 1, GPT2, image_process_mode=mode)["media"][0]
@@ -144,20 +124,18 @@ def test_image_modes_equal_nemos(tmp_path, nemo, mode, row, processor):
 
 def test_kept_pictures_are_a_list_of_at_most_448_by_224(tmp_path):
     Image.new("RGB", (2, 2000)).save(tmp_path / "strip.png")
-    source = write_source(tmp_path, [*RECORDS[2:], record("<image>", "A line.", image="strip.png")])
+    source = write_conversations(tmp_path, [*RECORDS[2:], record("<image>", "A line.", image="strip.png")])
     (batch,) = load(source, image_mode="keep", training=False)
     assert [picture.shape for picture in batch["media"]] == [(3, 179, 447), (3, 307, 224), (3, 448, 1)]
 
 
 def test_bars_have_the_mean_colour(tmp_path):
-    (batch,) = load(write_source(tmp_path, RECORDS[:1]), mean=0, std=1, image_processor=None)
-    assert batch["media"][0, :, 0].abs().max() == 0
-    (batch,) = load(write_source(tmp_path, RECORDS[:1]), std=1)
-    assert batch["media"][0, :, 0].abs().max() < 1 / 255 < min(OPENAI_MEAN)
+    (batch,) = load(write_conversations(tmp_path, RECORDS[:1]), mean=(0.2, 0.5, 0.9), std=1)
+    assert batch["media"][0, :, 0].abs().max() < 1 / 255 < batch["media"][0, :, 14].abs().max()
 
 
 def test_a_function_may_be_the_image_processor_and_may_make_tiles(tmp_path):
-    source = write_source(tmp_path, RECORDS[2:])
+    source = write_conversations(tmp_path, RECORDS[2:])
     options = {"packed": True, "num_image_embeddings": 10, "training": False}
     both, text = load(source, 1, image_processor=lambda picture: torch.full((3, 3, 8, 8), picture.width), **options)
     assert both["media"][:, 0, 0, 0].tolist() == [150] * 3 + [51] * 3
@@ -172,7 +150,7 @@ def test_a_function_may_be_the_image_processor_and_may_make_tiles(tmp_path):
     [("first", [0]), ("middle", [2]), ("last", [4]), (3, [0, 2, 4]), (7, [0, 1, 2, 3, 4, 4, 4]), ("all", range(5))],
 )
 def test_a_video_is_one_token_and_its_frames(tmp_path, frames, expected, decoder):
-    media = [("mp4", video()), ("jpg", encoded(Image.new("RGB", (8, 8), (240, 240, 240))))]
+    media = [("mp4", grey_video()), ("jpg", encoded(Image.new("RGB", (8, 8), (240, 240, 240))))]
     publish(tmp_path, [Row(conversation=chat("<video> <image>", "Grey."), media=media)], task="conversation")
     (batch,) = load(tmp_path, frames=frames, decoder=decoder, image_mode="square", mean=0, std=1, packed=True)
     assert batch["tokens"][batch["tokens"] < 0].tolist() == [-300, -200]
@@ -183,7 +161,9 @@ def test_a_video_is_one_token_and_its_frames(tmp_path, frames, expected, decoder
 
 
 def test_long_conversations_are_cut_with_their_media_and_a_label(tmp_path):
-    source = write_source(tmp_path, [record("word " * 3000 + "<image>", "So. " * 9, image="wide.png"), RECORDS[2]])
+    source = write_conversations(
+        tmp_path, [record("word " * 3000 + "<image>", "So. " * 9, image="wide.png"), RECORDS[2]]
+    )
     (batch,) = load(source)
     assert batch["tokens"].shape == (2, 2048)
     (batch,) = load(source, seq_length=12, training=False)
@@ -196,7 +176,7 @@ def test_long_conversations_are_cut_with_their_media_and_a_label(tmp_path):
 
 
 def test_steerlm_with_its_pictures_in_a_tar_is_read_by_workers(tmp_path):
-    write_source(tmp_path, [])
+    write_conversations(tmp_path, [])
     with tarfile.open(tmp_path / "pictures.tar", "w") as tar:
         for name in ("wide.png", "tall.png"):
             tar.add(tmp_path / name, f"set/{name}")
@@ -219,7 +199,7 @@ def test_steerlm_with_its_pictures_in_a_tar_is_read_by_workers(tmp_path):
 
 def test_unchecked_media_fail_by_name_and_missing_ones_are_still_left_out(tmp_path):
     (tmp_path / "page.jpg").write_text("<html>")
-    source = write_source(tmp_path, [record("<image>", "A", image=name) for name in ("page.jpg", "gone.jpg")])
+    source = write_conversations(tmp_path, [record("<image>", "A", image=name) for name in ("page.jpg", "gone.jpg")])
     loader = load(source, check_media=False)
     assert loader.left_out == {"missing": 1}
     with pytest.raises(DatasetError, match=r"llava\.json"):
@@ -227,7 +207,7 @@ def test_unchecked_media_fail_by_name_and_missing_ones_are_still_left_out(tmp_pa
 
 
 def test_validation_is_other_conversations_than_training(tmp_path):
-    source = write_source(tmp_path, [record(f"Q{number}", "A") for number in range(40)])
+    source = write_conversations(tmp_path, [record(f"Q{number}", "A") for number in range(40)])
     train, val = (next(iter(load(source, 40, split=split, validation=0.25)))["keys"] for split in ("train", "val"))
     assert len({*train, *val}) == len(train) + len(val) == 40
     assert 4 < len(val) < 16
@@ -236,7 +216,7 @@ def test_validation_is_other_conversations_than_training(tmp_path):
 
 
 def test_a_build_and_a_source_blend_by_weight_and_resume(tmp_path):
-    source = write_source(tmp_path, [record(f"Q{number}", "A") for number in range(10)])
+    source = write_conversations(tmp_path, [record(f"Q{number}", "A") for number in range(10)])
     blend = {publish(tmp_path / "out", 10, task="conversation"): 3, source: 1}
     loader = load(blend, seed=5)
     batches = iter(loader)
@@ -245,7 +225,7 @@ def test_a_build_and_a_source_blend_by_weight_and_resume(tmp_path):
     rest = [key for batch in batches for key in batch["keys"]]
     assert sum(key.startswith("row-") for key in keys + rest) == 15
     assert [key for batch in load(blend, state=state) for key in batch["keys"]] == rest
-    write_source(tmp_path, [record(f"Edited {number}", "A") for number in range(10)])
+    write_conversations(tmp_path, [record(f"Edited {number}", "A") for number in range(10)])
     with pytest.raises(DatasetError, match="has changed"):
         load(blend, state=state)
 
@@ -263,4 +243,4 @@ def test_a_build_and_a_source_blend_by_weight_and_resume(tmp_path):
 )
 def test_a_wrong_option_is_refused_at_once(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
-        load(write_source(tmp_path, RECORDS), **options)
+        load(write_conversations(tmp_path, RECORDS), **options)

@@ -148,6 +148,10 @@ def test_a_wrong_template_is_refused_with_the_choices():
         Labeller(tokenizer(GPT2), "vicuna")
     with pytest.raises(UsageError, match="no chat template"):
         Labeller(tokenizer(GPT2), "tokenizer")
+    strict = copy.deepcopy(tokenizer(T5))
+    strict.chat_template = "{{ raise_exception('System role not supported') }}"
+    with pytest.raises(UsageError, match="System role not supported"):
+        Labeller(strict, "tokenizer")(conversation("Q", "A", system="S"))
     with pytest.raises(UsageError, match="stop string"):
         Template(stop="")
 

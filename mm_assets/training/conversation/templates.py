@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from mm_assets.errors import UsageError
 from mm_assets.sources.conversations import PLACEHOLDER
 
@@ -157,7 +159,10 @@ def _rendered(turns: list[dict[str, str]], tokenizer: Any) -> list[str]:
         # White space stays outside the fence, where a template that trims its turns can reach it.
         before, core, after = turn["text"].partition(turn["text"].strip() or turn["text"] or fence)
         messages.append({"role": turn["role"], "content": f"{before}{fence}{core}{fence}{after}"})
-    parts: list[str] = tokenizer.apply_chat_template(messages, tokenize=False).split(fence)
+    try:
+        parts: list[str] = tokenizer.apply_chat_template(messages, tokenize=False).split(fence)
+    except TemplateError as error:
+        raise UsageError(f"The tokenizer's chat template refuses a conversation ({error}). Name another.") from None
     if len(parts) != 2 * len(turns) + 1:
         raise UsageError("The tokenizer's chat template drops or repeats turns. Name a template, such as 'v1'.")
     for number, turn in enumerate(turns):
