@@ -12,6 +12,8 @@ from mm_assets.urls import without_secrets
 
 # Only what a program would print is a number: `007`, `+44` and `1e5` may be codes, and stay text.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+(?:[eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?")
+_DECIMAL_COMMA = re.compile(r"-?(?:\d+|\d{1,3}(?:[.\s]\d{3})+),\d+(?:[eE][-+]?\d+)?")
+_THOUSANDS_COMMAS = re.compile(r"-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _BOOLEANS = {"true": True, "false": False}
 # Among numbers these mean "no value"; among text they are text.
 _NO_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none"})
@@ -79,12 +81,23 @@ def _without_secrets(value: Any) -> Any:
     return without_secrets(value) if isinstance(value, str) else value
 
 
+def with_decimal_point(text: str) -> str:
+    """`1.234,5` as `1234.5`. Other text is returned as it is."""
+    return re.sub(r"[.\s]", "", text).replace(",", ".") if _DECIMAL_COMMA.fullmatch(text.strip()) else text
+
+
 def as_number(value: Any) -> float | None:
-    """The finite number in a cell, if there is one. True is 1."""
+    """The finite number in a cell, if there is one. True is 1. `1,234` can be read in two ways, so it is none."""
     if isinstance(value, str):
-        if "_" in value:
+        text = value.strip().lower()
+        if "_" in text:
             return None
-        value = _BOOLEANS.get(value.strip().lower(), value)
+        if "," in text:
+            if not _THOUSANDS_COMMAS.fullmatch(text):
+                text = with_decimal_point(text)
+            elif not _DECIMAL_COMMA.fullmatch(text):
+                text = text.replace(",", "")
+        value = _BOOLEANS.get(text, text)
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

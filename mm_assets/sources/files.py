@@ -171,8 +171,8 @@ def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
     store, path = open_store(url)
     found: dict[str, Any] = {}
     whole_folder = False
-    with store_errors(url):
-        try:
+    try:
+        with store_errors(url):
             for pattern in _numbered(path):
                 if _PATTERN.search(pattern):
                     found |= store.glob(pattern, detail=True)
@@ -180,10 +180,10 @@ def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
                     found[info["name"]] = info
                 else:
                     found, whole_folder = store.find(pattern, detail=True), True
-        except FileNotFoundError:
-            raise RecipeError(
-                f"The source {public_url(url)} is not there, or is private. Check source.path and the credentials."
-            ) from None
+    except FileNotFoundError:
+        raise RecipeError(
+            f"The source {public_url(url)} is not there, or is private. Check source.path and the credentials."
+        ) from None
     folder = path.rstrip("/") if whole_folder else posixpath.dirname(_PATTERN.split(path, maxsplit=1)[0])
     output = recipe.output.partition("://")[2].strip("/")
     files = []

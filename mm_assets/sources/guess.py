@@ -16,7 +16,7 @@ from mm_assets.recipe.loading import make_recipe
 from mm_assets.recipe.model import Recipe, Task
 from mm_assets.sources.cells import as_captions, as_key, as_media
 from mm_assets.sources.chunks import NAME_COLUMN, Request, folded
-from mm_assets.sources.columns import ColumnTypes
+from mm_assets.sources.columns import as_number
 from mm_assets.sources.conversations import TURN_COLUMNS
 from mm_assets.sources.formats import Contents, find_contents, read_chunks
 from mm_assets.sources.rows import SourceRow, read_rows
@@ -129,10 +129,8 @@ def _caption_score(name: str, cells: list[Any]) -> float:
 
 
 def _is_aesthetic_score(name: str, cells: list[Any]) -> bool:
-    types = ColumnTypes()
-    for cell in cells:
-        types.observe({name: cell.replace(",", ".") if isinstance(cell, str) else cell})
-    return ("aesthetic" in folded(name) or folded(name) == "aes") and types.types().get(name) in ("int", "float")
+    named = "aesthetic" in folded(name) or folded(name) == "aes"
+    return named and any(as_number(cell) is not None for cell in cells)
 
 
 def _count_and_key(contents: Contents, candidates: list[str]) -> tuple[int, str | None]:

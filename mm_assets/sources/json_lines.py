@@ -25,6 +25,8 @@ def read_json_lines(stream: BinaryIO, label: str, request: Request) -> Iterator[
 
 def _records(blocks: Iterator[str], label: str) -> Iterator[SizedRecord]:
     for number, line in enumerate(chain.from_iterable(line_blocks(blocks, label)), 1):
+        if line.startswith(("#", "//", "```")):
+            continue
         # Files joined with `cat` leave a byte order mark, or two records, on one line.
         while line := line.strip("\ufeff \t\r\n,\x1a"):
             record: Any

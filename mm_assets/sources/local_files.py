@@ -26,6 +26,8 @@ class LocalFolder:
             return found
         tidy = typed.strip().replace("\\", "/")
         spellings = [tidy, tidy if tidy.isascii() else self._respelled(tidy)]
+        # Text pasted from a page has no-break spaces, and a fixed-width export pads with NULs.
+        spellings.append(tidy.replace("\xa0", " ").rstrip("\0"))
         if self.by_base_name:
             spellings.append(self._respelled(tidy.rpartition("/")[2]))
         for spelling in dict.fromkeys(spellings):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import hashlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +14,11 @@ from mm_assets.recipe.hooks import hook_file
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, folded
+from mm_assets.sources.columns import with_decimal_point
 from mm_assets.sources.conversations import TURN_COLUMNS, parse_conversation
 from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
 from mm_assets.urls import is_url, public_url, without_secrets
-
-_DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d+([eE][-+]?\d+)?\s*")
 
 
 @dataclass(slots=True)
@@ -41,6 +39,7 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
     """The rows in order, a chunk at a time.
 
     JSON rows and tar samples each name their own columns, so for them a missing column is known only at the end.
+    A source of one chunk is checked before its rows are given.
     """
     source = recipe.source
     needed = _needed_columns(recipe)
@@ -54,6 +53,7 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
     after = ", after source.transform," if transform else ""
     seen: dict[str, None] = {}
     count, first_fault = 0, None
+    unchecked: list[SourceRow] = []
     for label, subfolder, chunk in read_chunks(find_contents(recipe), request):
         first_fault = first_fault or next(iter(chunk.faults.values()), None)
         damaged = []
@@ -66,15 +66,20 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
         rows = _rows(chunk, recipe, label) + damaged
         if subfolder and source.root is None:
             _move_into(subfolder, rows)
-        if rows:
-            count += len(rows)
-            yield rows
+        count += len(rows)
+        if count == len(rows) and not chunk.fixed:
+            unchecked = rows
+        elif rows:
+            yield from filter(None, (unchecked, rows))
+            unchecked = []
     label = f"The source {public_url(source.path)}"
     if count == 0:
         raise RecipeError(f"{label}{after} has no rows. Check source.path.")
     if first_fault and not seen:
         raise RecipeError(f"{label} has no row that can be read. {first_fault.detail}")
     _check_columns(needed, list(seen), label + after)
+    if unchecked:
+        yield unchecked
 
 
 def source_signature(recipe: Recipe) -> str:
@@ -140,9 +145,7 @@ def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:
     for name in dict.fromkeys((*source.keep, *recipe.filters.columns, *recipe.captions.template_columns)):
         decimal_comma = chunk.decimal_comma and name not in recipe.captions.template_columns
         for row, cell in cells(name):
-            if decimal_comma and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell):
-                cell = cell.replace(",", ".")
-            row.columns[name] = plain(cell)
+            row.columns[name] = with_decimal_point(cell) if decimal_comma and isinstance(cell, str) else plain(cell)
     if recipe.task == "conversation":
         _fill_conversations(rows, chunk, recipe, label.lower().removesuffix(".gz").endswith(".jsonl"))
         return rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mm_assets.errors import BadSample, BuildError, MMAssetsError, RecipeError
@@ -24,6 +24,7 @@ _VERSION_FIELDS = (
     "mtime",
     "created",
 )
+_IMPOSSIBLE_NAME = ("NotADirectoryError", "ParamValidationError", "HFValidationError", "HfUriError")
 _BAD_CREDENTIALS = re.compile(r"Credential|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken|SSO")
 
 
@@ -58,6 +59,8 @@ def store_errors(url: str) -> Iterator[None]:
     except (MMAssetsError, BadSample, MemoryError, FileNotFoundError):
         raise
     except Exception as error:
+        if type(error).__name__ in _IMPOSSIBLE_NAME:
+            raise FileNotFoundError(public_url(url)) from None
         if _bad_credentials(error) or isinstance(error, PermissionError):
             raise BuildError(
                 f"Cannot read {public_url(url)}: the store's credentials are missing or were refused. Provide them as "
@@ -70,48 +73,46 @@ def store_errors(url: str) -> Iterator[None]:
 
 def list_stamps(store: Any, folder: str, url: str) -> dict[str, str] | None:
     """The stamp of each object in a folder, by base name; None where listing is not allowed."""
-    with store_errors(url):
+    entries = []
+    with suppress(FileNotFoundError), store_errors(url):
         try:
             entries = store.ls(folder, detail=True)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
         except PermissionError as error:
             if _bad_credentials(error):
                 raise
             return None
-    store.invalidate_cache(folder)
+        store.invalidate_cache(folder)
     return {entry["name"].rpartition("/")[2]: stamp_of(entry) for entry in entries if entry["type"] == "file"}
 
 
 def object_stamp(store: Any, path: str, url: str) -> str | None:
-    with store_errors(url):
-        try:
-            return stamp_of(store.info(path))
-        except (FileNotFoundError, PermissionError):
-            return None
+    with suppress(FileNotFoundError), store_errors(url), suppress(PermissionError):
+        return stamp_of(store.info(path))
+    return None
 
 
 def read_object(store: Any, path: str, url: str, most: int) -> bytes | BadSample:
-    missing = BadSample("missing", f"There is no object {public_url(url)}.")
-    with store_errors(url):
+    with suppress(FileNotFoundError), store_errors(url):
         try:
-            try:
-                info = store.info(path)
-            except PermissionError:
-                # The answer to HEAD has no body, so only a GET tells wrong keys from one private object.
-                store.cat_file(path, 0, 1)
-                raise
-            if info["type"] != "file":
-                return missing
+            info = _info(store, path)
             if info["size"] > most:
                 return BadSample("download", f"{public_url(url)} is larger than limits.download_bytes ({most:,}).")
-            return bytes(store.cat_file(path))
-        except FileNotFoundError:
-            return missing
+            if info["type"] == "file":
+                return bytes(store.cat_file(path))
         except PermissionError as error:
             if _bad_credentials(error):
                 raise
             return BadSample("download", f"Access to {public_url(url)} is denied.", lasting=False)
+    return BadSample("missing", f"There is no object {public_url(url)}.")
+
+
+def _info(store: Any, path: str) -> Any:
+    try:
+        return store.info(path)
+    except PermissionError:
+        # The answer to HEAD has no body, so only a GET tells wrong keys from one private object.
+        store.cat_file(path, 0, 1)
+        raise
 
 
 def _bad_credentials(error: BaseException) -> bool:

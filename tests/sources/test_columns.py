@@ -39,4 +39,5 @@ def test_kept_urls_lose_their_secrets():
 
 def test_only_finite_numbers_are_numbers():
     assert [as_number(value) for value in (" 5.5", "007", 3, True)] == [5.5, 7, 3, 1]
-    assert {as_number(value) for value in (None, "", "inf", "1_0", [1], 10**400)} == {None}
+    assert {as_number(value) for value in ("1234,5", "1.234,5", "1\xa0234,5", "1,234.5")} == {1234.5}
+    assert {as_number(value) for value in ("1,234", None, "", "inf", "1_0", [1], 10**400)} == {None}

@@ -103,7 +103,7 @@ def test_redirects_are_followed_but_not_in_circles_or_to_the_disk(server):
 
 def test_a_signed_url_is_sent_as_it_is(server):
     target = "/a.jpg?credential=a%2Fb%3A&signature=%7E%2B"
-    assert list(locator_for(server).fetch([server.address + target])) == [b"A"]
+    assert list(locator_for(server).fetch([server.address.upper() + target])) == [b"A"]
     assert server.targets == [target]
 
 

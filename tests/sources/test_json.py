@@ -38,8 +38,14 @@ def test_each_usual_shape_gives_the_same_rows(tmp_path, monkeypatch, shape, stre
 
 @pytest.mark.parametrize(
     "content",
-    [LINES.encode("utf-8-sig"), LINES.encode("utf-16"), LINES.replace("\n", "\r\n\r\n"), SHAPES["list"]],
-    ids=["bom", "utf-16", "blank lines", "a list"],
+    [
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.replace("\n", "\r\n\r\n"),
+        SHAPES["list"],
+        "# v2\n" + LINES,
+    ],
+    ids=["bom", "utf-16", "blank lines", "a list", "a comment"],
 )
 def test_json_lines_read_alike_however_they_were_saved(tmp_path, content):
     assert pairs(rows_from(tmp_path, "t.jsonl", content)) == EXPECTED
@@ -89,9 +95,10 @@ def test_a_field_may_first_appear_in_a_late_row(tmp_path, monkeypatch):
     ],
     ids=range(7),
 )
-def test_json_that_is_no_table_says_why(tmp_path, content, message):
+def test_json_that_is_no_table_says_why_before_it_gives_a_row(tmp_path, content, message):
+    (tmp_path / "t.json").write_text(content)
     with pytest.raises(RecipeError, match=message):
-        rows_from(tmp_path, "t.json", content)
+        next(read_rows(recipe_for(tmp_path, "t.json")))
 
 
 @pytest.mark.parametrize("form", ["[%s]", '{"data": [%s]}'])

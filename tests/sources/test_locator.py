@@ -22,6 +22,7 @@ def decomposed(text):
         ("my photos/a b.jpg", "my photos/a b.jpg"),
         ("d/a.jpg", ".\\d\\a.jpg"),
         ("d/a.jpg", " d/a.jpg "),
+        ("a b.jpg", "a\xa0b.jpg\0"),
         ("odd\\name.jpg", "odd\\name.jpg"),
         (decomposed("é.jpg"), "é.jpg"),
         ("é/" + decomposed("ü.jpg"), decomposed("é") + "/ü.jpg"),

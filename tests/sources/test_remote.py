@@ -60,6 +60,7 @@ def test_a_table_is_read_from_the_hub(tmp_path, monkeypatch, path):
         recipe = recipe_for(tmp_path, f"hf://datasets/team/moths{path}")
         assert pairs(rows_of(tmp_path, recipe.source.path)) == ROWS
         assert list(Locator(recipe).fetch([ROWS[0][0]])) == [b"A"]
+        assert [fault.reason for fault in Locator(recipe).fetch(["gone.jpg", "hf://datasets/x"])] == ["missing"] * 2
         before = source_signature(recipe)
         write_parquet(data / "train-0.parquet", "bee")
         assert source_signature(recipe) != before
@@ -111,12 +112,12 @@ def test_tables_folders_and_media_are_read_from_s3(tmp_path, s3_address, aws_env
 
     recipe = recipe_for(tmp_path, "s3://sources/d/t.csv", top={"limits": {"download_bytes": 10}})
     locator = Locator(recipe)
-    cells = [ROWS[0][0], f"s3://{picture}", "gone.jpg", str(tmp_path / "m.tar"), "../large.jpg"]
+    cells = [ROWS[0][0], f"s3://{picture}", "gone.jpg", str(tmp_path / "m.tar"), "../large.jpg", "s3://no bucket/a"]
     results = list(locator.fetch(cells))
     assert results[:2] == [b"A", b"A"]
-    assert [fault.reason for fault in results[2:]] == ["missing", "missing", "download"]
+    assert [fault.reason for fault in results[2:]] == ["missing", "missing", "download", "missing"]
     before = locator.signature(ROWS[0][0])
-    assert locator.signature("gone.jpg") == "missing" != before
+    assert locator.signature("gone.jpg") == locator.signature(cells[-1]) == "missing" != before
     store.pipe(picture, b"B")
     assert Locator(recipe).signature(ROWS[0][0]) != before
 
