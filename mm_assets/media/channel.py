@@ -47,6 +47,15 @@ def new_ring(size: int) -> int:
     return descriptor
 
 
+def _allocate(length: int) -> Part:
+    if length < 4 << 20:
+        return bytearray(length)
+    # numpy asks for huge pages and does not clear them, which for a clip is several times faster.
+    import numpy as np
+
+    return np.empty(length, np.uint8).data
+
+
 class Writer:
     def __init__(self, ring: int, line: socket.socket) -> None:
         self._ring, self._line = memoryview(mmap.mmap(ring, 0)), line
@@ -88,8 +97,8 @@ class Reader:
         (count,) = _NUMBER.unpack(self._take(_NUMBER.size))
         return [self._take(length) for length in struct.unpack(f"={count}Q", self._take(count * _NUMBER.size))]
 
-    def _take(self, length: int) -> bytearray:
-        part, quarter = bytearray(length), len(self._ring) // _QUARTERS
+    def _take(self, length: int) -> Part:
+        part, quarter = _allocate(length), len(self._ring) // _QUARTERS
         rest = memoryview(part)
         while rest:
             while self._read == self._written:

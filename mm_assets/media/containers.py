@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import struct
 from typing import BinaryIO
 
@@ -72,12 +73,26 @@ def open_container(file: BinaryIO) -> InputContainer:
     try:
         with decoding("video"):
             return av.open(_Nameless(file), "r", container_options=dict(_OPTIONS), metadata_errors="replace")
+    except av.error.MemoryError:
+        # FFmpeg also says this of a header that claims a table above its own cap of 2 GiB, whatever memory is free.
+        if not _can_allocate(2**31):
+            raise
+        raise BadSample("unreadable", "The video's header is damaged.", lasting=False) from None
     except BadSample:
         if head[4:8] in _FIRST_BOXES or head.startswith((_MATROSKA, b"RIFF")):
             raise
         if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
             raise BadSample("unreadable", "The file is HTML or XML, not a picture or a video.") from None
         raise BadSample("unreadable", "The file is not a picture or a video of a known format.") from None
+
+
+def _can_allocate(size: int) -> bool:
+    """The pages are never touched, so this costs nothing."""
+    try:
+        mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
 
 
 def demuxer(container: InputContainer) -> str:

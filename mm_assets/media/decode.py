@@ -11,8 +11,6 @@ import numpy as np
 
 from mm_assets.errors import BadSample
 from mm_assets.grid import Grid
-from mm_assets.media import geometry as shapes
-from mm_assets.media.decord_videos import require_decord
 from mm_assets.media.files import Source, damaged
 from mm_assets.media.footage import SLACK, Footage, Frame, Playhead
 from mm_assets.media.geometry import Geometry, check_pixels, fit
@@ -33,13 +31,6 @@ class Clip:
     start: float
     """Seconds from the file's first frame to this clip's."""
     still: bool
-
-
-def check_settings(settings: Media, grid: Grid) -> None:
-    """Raise RecipeError for settings that cannot work. Call it before any file is decoded."""
-    shapes.check_settings(settings, grid)
-    if settings.decoder == "decord":
-        require_decord()
 
 
 def decode(
@@ -74,7 +65,7 @@ def _clips(
     footage: Footage, playhead: Playhead, span: Span, geometry: Geometry, settings: Media, grid: Grid
 ) -> Iterator[Clip]:
     start, end = span[0], math.inf if span[1] is None else span[1]
-    frames = takewhile(lambda frame: frame.time < end - SLACK, playhead.play(start))
+    frames: Iterator[Frame] = takewhile(lambda frame: frame.time < end - SLACK, playhead.play(start))
     if settings.fps:
         frames = _at_rate(frames, settings.fps)
     full = grid.longest_clip(settings.frames)

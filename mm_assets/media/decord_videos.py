@@ -7,21 +7,15 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 
-from mm_assets.errors import BadSample, RecipeError
+from mm_assets.errors import BadSample
 from mm_assets.media.files import Source
 from mm_assets.media.footage import SLACK, Frame
-from mm_assets.media.geometry import Geometry
+from mm_assets.media.geometry import Geometry, require_decord
 from mm_assets.media.scaling import UPRIGHT, render_pixels
 from mm_assets.media.videos import Video
-
-
-def require_decord() -> None:
-    if find_spec("decord") is None:
-        raise RecipeError("the decoder `decord` is not installed; run `pip install 'mm-assets[decord]'` or use `pyav`")
 
 
 class DecordVideo:

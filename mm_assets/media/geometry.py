@@ -1,9 +1,10 @@
-"""What size a picture is resized to, and what is cut from it."""
+"""What size a picture is resized to, what is cut from it, and whether the settings can be met."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.grid import Grid
@@ -26,7 +27,9 @@ class Geometry:
 
 
 def check_settings(settings: Media, grid: Grid) -> None:
-    """Refuse settings that no file could meet on this encoder's grid."""
+    """Refuse settings that no file could meet on this encoder's grid. Call it before any work."""
+    if settings.decoder == "decord":
+        require_decord()
     step = grid.side_multiple
     if settings.size and any(side % step for side in settings.size):
         nearest = [max(step, round(side / step) * step) for side in settings.size]
@@ -50,6 +53,11 @@ def check_settings(settings: Media, grid: Grid) -> None:
             f"the video encoder takes {grid.temporal}n + 1 frames, so media.frames ({settings.frames}) gives clips of "
             f"{longest}, below media.min_frames ({settings.min_frames}); use frames: {longest + grid.temporal}"
         )
+
+
+def require_decord() -> None:
+    if find_spec("decord") is None:
+        raise RecipeError("the decoder `decord` is not installed; run `pip install 'mm-assets[decord]'` or use `pyav`")
 
 
 def check_pixels(size: Size, limits: Limits, what: str = "It is") -> None:

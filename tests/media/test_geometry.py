@@ -4,8 +4,7 @@ import pytest
 
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.grid import Grid
-from mm_assets.media.decode import check_settings
-from mm_assets.media.geometry import fit, output_size
+from mm_assets.media.geometry import check_settings, fit, output_size
 from mm_assets.recipe.model import Media
 
 BUCKETS = {"pixels": 512 * 512}

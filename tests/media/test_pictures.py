@@ -120,6 +120,30 @@ def test_a_colour_profile_is_converted_to_srgb(kind, side):
     assert "icc_profile" not in stored.info
 
 
+def one_tag_profile(kind, tag, body):
+    size = 144 + len(body)
+    header = struct.pack(">I4xI12s12x4s", size, 0x02100000, kind, b"acsp").ljust(128, b"\0")
+    return header + struct.pack(">I4sII", 1, tag, 144, len(body)) + body
+
+
+@pytest.mark.parametrize("mode", ["L", "CMYK"])
+def test_grey_and_cmyk_profiles_are_applied(mode):
+    if mode == "L":
+        profile = one_tag_profile(b"mntrGRAYXYZ ", b"kTRC", b"curv" + struct.pack(">4xIH2x", 1, 256))  # Linear.
+    else:
+        inks = np.indices((2,) * 4).reshape(4, 16).T
+        lab = ((255, 128, 128) + inks @ [(-50, -30, -40), (-60, 70, 0), (-10, 0, 80), (-130, 0, 0)]).astype(np.uint8)
+        head = b"mft1" + struct.pack(">4x3Bx9i", 4, 3, 2, *np.eye(3, dtype=int).ravel() << 16)
+        ramp = bytes(range(256))
+        profile = one_tag_profile(b"prtrCMYKLab ", b"A2B0", head + ramp * 4 + lab.tobytes() + ramp * 3)
+    data = saved(Image.fromarray(quadrants()).convert(mode), "JPEG", icc_profile=profile)
+    shown = ImageCms.profileToProfile(
+        opened(data), io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+    )
+    assert psnr(shown, opened(data).convert("RGB")) < 25
+    assert psnr(clip(data).frames[0], shown) > 50
+
+
 @pytest.mark.parametrize(("mode", "profile"), [("RGB", b"not a profile"), ("L", wide_profile())], ids=["junk", "unfit"])
 def test_an_unusable_profile_is_ignored(mode, profile):
     image = photo(96, 64).convert(mode)

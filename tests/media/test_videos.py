@@ -1,6 +1,8 @@
+import io
 import socket
 import struct
 import sys
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -9,8 +11,8 @@ from PIL import Image
 
 from mm_assets.errors import BadSample, RecipeError, UsageError
 from mm_assets.grid import Grid
-from mm_assets.media.decode import check_settings
 from mm_assets.media.frames import sample_frames
+from mm_assets.media.geometry import check_settings
 from mm_assets.media.probe import Probe, check_decodes, probe
 from mm_assets.recipe.model import Limits, Media
 from tests.media.files import (
@@ -119,7 +121,8 @@ def test_colours_are_ffmpegs(tmp_path, name, options):
 @pytest.mark.parametrize("transfer", ["smpte2084", "arib-std-b67"])
 def test_hdr_is_tone_mapped(tmp_path, transfer):
     picture = (quadrants() * 0.85).astype(np.uint8) if transfer == "smpte2084" else quadrants() * 0 + np.uint8(150)
-    # HLG's 1000-nit display shows diffuse white at 203 nits; zimg takes the peak for HLG and the white for PQ.
+    # The mid-tones of an SDR picture, put into HDR with white at 203 nits, should come back.
+    # HLG is tried on grey: zimg applies its system gamma to each channel, where BT.2100 applies it to luminance.
     convert = "format=gbrpf32le,zscale=tin=bt709:pin=bt709:t=linear:p=bt2020," + (
         f"zscale=t={transfer}:npl=203:m=bt2020nc:r=tv,format=yuv420p10le"
     )
@@ -258,10 +261,10 @@ def test_clips_are_consecutive_windows(counting, decoder, span, settings, window
 
 
 def test_a_file_is_opened_once_for_all_its_spans(counting, monkeypatch):
-    opens = []
-    monkeypatch.setattr("mm_assets.media.files.open", lambda *given: opens.append(given) or open(*given), raising=False)
+    opening = Mock(wraps=open)
+    monkeypatch.setattr("mm_assets.media.files.open", opening, raising=False)
     assert len(results(counting, [(3, None), None, (0, 1), (9, None)], frames=5)) == 4
-    assert len(opens) == 1
+    assert opening.call_count == 1
 
 
 def test_every_span_of_a_bad_file_gets_its_fault():
@@ -278,6 +281,14 @@ def test_a_video_that_is_cut_short_is_unreadable(counting, tmp_path, extension):
     assert check_decodes(data + b"a trailer of some length", Limits()) == Probe(64, 32, 4.0, extension)
     for length in (20, len(data) // 4, len(data) * 9 // 10):
         assert fault(data[:length], frames=5).reason == "unreadable"
+
+
+def test_a_header_that_claims_a_huge_table_is_no_shortage_of_memory(counting):
+    data = bytearray(counting.read_bytes())
+    struct.pack_into(">I", data, data.index(b"stts") + 8, 2**32 - 1)
+    with pytest.raises(MemoryError):
+        av.open(io.BytesIO(data))
+    assert fault(bytes(data)).reason == "unreadable"
 
 
 def test_damage_costs_only_the_spans_that_show_it(tmp_path):
@@ -299,7 +310,7 @@ def test_damage_costs_only_the_spans_that_show_it(tmp_path):
 @pytest.mark.parametrize("name", ["plain.wav", "cover.mp3", "cover.m4a"])
 def test_audio_is_unreadable_even_with_cover_art(tmp_path, name):
     (tmp_path / "cover.jpg").write_bytes(saved(photo(96, 64), "JPEG"))
-    cover = ["-i", tmp_path / "cover.jpg", *"-map 0 -map 1 -c:v copy -disposition:v attached_pic".split()]
+    cover = ["-i", tmp_path / "cover.jpg", "-map", 0, "-map", 1, "-c:v", "copy", "-disposition:v", "attached_pic"]
     ffmpeg("-f", "lavfi", "-i", "sine=d=0.2", *(cover if "cover" in name else []), tmp_path / name)
     assert str(fault(tmp_path / name)) == "unreadable: The file holds only audio."
 
