@@ -105,7 +105,7 @@ def _folder_problems(dataset: Dataset) -> Iterator[str]:
     if (total := sum(shard.samples for shard in manifest.shards)) != manifest.samples:
         yield f"The manifest counts {manifest.samples:,} samples, but its shards have {total:,}."
     if manifest.rows != manifest.packed + manifest.rejected:
-        yield f"The manifest has {manifest.rows:,} rows, but {manifest.packed:,} packed and {manifest.rejected:,} rejected."
+        yield f"Of {manifest.rows:,} rows, {manifest.packed:,} are packed and {manifest.rejected:,} rejected."
 
 
 def _row_problems(dataset: Dataset) -> Iterator[str]:

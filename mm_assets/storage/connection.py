@@ -60,7 +60,7 @@ class Connection:
         return Connection, (self._url,)
 
     def call(self, url: str, request: Callable[[Any, str], T]) -> T:
-        """Run `request(file_system, url)`, which must be safe to repeat. Raises `FileNotFoundError` or `StorageError`."""
+        """`request(file_system, url)` must be safe to repeat. Raises `FileNotFoundError` or `StorageError`."""
         waits = iter(RETRY_SECONDS)
         while True:
             try:

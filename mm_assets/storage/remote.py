@@ -138,9 +138,11 @@ class RemoteStorage:
 
     def current(self) -> int | None:
         try:
-            version = json.loads(self.read(CURRENT))["version"]
+            data = self.read(CURRENT)
         except FileNotFoundError:
             return None
+        try:
+            version = json.loads(data)["version"]
         except (ValueError, LookupError, TypeError):
             version = None
         if not isinstance(version, int):

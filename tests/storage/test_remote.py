@@ -32,7 +32,11 @@ fork = multiprocessing.get_context("fork")
 class Relay(BaseHTTPRequestHandler):
     """Passes requests on to the test's S3 server, records them, and plays the next of `faults` on each."""
 
+    # For `Expect: 100-continue`.
+    protocol_version = "HTTP/1.1"
+
     def relay(self):
+        del self.headers["Expect"]
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, len(body)))
         fault = self.server.faults.pop(0) if self.server.faults else None
@@ -54,7 +58,7 @@ class Relay(BaseHTTPRequestHandler):
 
     def answer(self, status, headers, content):
         self.send_response_only(status)
-        for name, value in (headers or {"Content-Length": len(content)}).items():
+        for name, value in ({"Content-Length": len(content)} | headers | {"Connection": "close"}).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
