@@ -21,9 +21,9 @@ _DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
 
 def plain(value: Any) -> Any:
     """`value` as JSON can hold it. NaN and infinity are null."""
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, (str, int)):
         return value
-    if isinstance(value, float | Decimal):
+    if isinstance(value, (float, Decimal)):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, dict):
         return {str(name): plain(item) for name, item in value.items()}
@@ -50,6 +50,8 @@ def as_text(value: Any) -> str | None:
 
 def as_key(value: Any) -> str | None:
     """None for an empty cell. A column of integers turns to floats when one is null, so `7.0` is `7`."""
+    if type(value) is int:
+        return str(value)
     text = as_text(value)
     if text and isinstance(value, float):
         return text.removesuffix(".0")

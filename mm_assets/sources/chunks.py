@@ -12,7 +12,8 @@ from typing import Any
 
 from mm_assets.errors import BadSample
 
-CHUNK_ROWS = 8192
+# Larger chunks are slower: their rows live long enough for the garbage collector to visit them again and again.
+CHUNK_ROWS = 1024
 CHUNK_BYTES = 32 * 1024**2
 NAME_COLUMN = "__key__"
 

@@ -15,6 +15,7 @@ from mm_assets.errors import RecipeError
 from mm_assets.sources.text import MAX_RECORD_CHARACTERS, well_formed
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_BEFORE_RECORD = re.compile(r",\s*(?=\{)")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 # A value or an error this near to the buffer's end may be a token that is cut in two.
 _MARGIN = 32
@@ -107,6 +108,14 @@ class Scanner:
         """The values of a list whose `[` has been taken."""
         while not self.take("]"):
             yield self.value()
+            # Between records there is nearly always a comma and nothing to refill, which is worth a short cut.
+            while comma := _BEFORE_RECORD.match(self._text, self._at):
+                try:
+                    record, end = decode(self._text, comma.end())
+                except (ValueError, RecursionError):
+                    break
+                self._at = end
+                yield record, end - comma.end()
             if not self.take(","):
                 self.expect("]")
                 return
