@@ -26,7 +26,7 @@ class Item:
     """One sample, with its caption chosen."""
 
     key: str
-    latent: torch.Tensor  # [C, T, H, W]
+    latent: torch.Tensor  # bf16 [C, T, H, W]
     text: torch.Tensor  # [L, D]
     caption: str
     info: Mapping[str, Any]  # its JSON
@@ -110,7 +110,8 @@ def make_batch(rows: Sequence[Sequence[Item]], batching: Batching) -> Batch:
             continue
         tokens = slice(start, start + lengths[number])
         patches = patch_view(latent, batching.patch_spatial, batching.patch_temporal)
-        fields["video"][row, tokens].view(patches.shape).copy_(patches)
+        # numpy does this many-axis copy nearly twice as fast as torch, but has no bf16.
+        np.copyto(_bits(fields["video"][row, tokens].view(patches.shape)), _bits(patches))
         fields["pos_ids"][row, tokens] = position_ids(grids[number])
         fields["loss_mask"][row, tokens] = 1
         if batching.max_seq_length is not None:
@@ -121,6 +122,10 @@ def make_batch(rows: Sequence[Sequence[Item]], batching: Batching) -> Batch:
     if batching.max_seq_length is not None:
         batch["max_seqlen"] = max(lengths)
     return batch | {"padding_mask": None}
+
+
+def _bits(tensor: torch.Tensor) -> NDArray[Any]:
+    return tensor.view(torch.int16).numpy()
 
 
 def _check_alike(items: Sequence[Item]) -> None:

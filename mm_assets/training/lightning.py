@@ -71,7 +71,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer is not None and self.global_batch_size is not None:
-            steps = self._accumulation()
+            steps = self._accumulation((self._options | self._ranks())["world_size"])
             if self.trainer.accumulate_grad_batches not in (1, steps):
                 raise UsageError(
                     f"global_batch_size={self.global_batch_size} needs accumulate_grad_batches={steps}, but the "
@@ -79,16 +79,26 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                 )
             self.trainer.accumulate_grad_batches = steps
 
+    def teardown(self, stage: str) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
     def train_dataloader(self) -> Stream:
+        ranks = self._ranks()
+        if self._stream is not None and any(getattr(self._stream.loader, name) != ranks[name] for name in ranks):
+            # It was asked for before the Trainer's ranks were known, say for its length.
+            self._start, self._stream = {"state": self._stream.state_dict()}, None
         if self._stream is None:
-            options = self._options | self._ranks() | self._start
+            options = self._options | ranks | self._start
             loader = self._make(self._path, split=self._split, training=True, weights=self._weights, **options)
-            self._stream = Stream(loader, self._accumulation())
+            self._stream = Stream(loader, self._accumulation(loader.world_size))
         return self._stream
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """Of the datasets that have the split. While fitting, an empty list tells Lightning that none has."""
         path, split = self._held_out["val"]
+        if self.trainer is not None and self.trainer.state.fn == "fit":
+            self.train_dataloader()  # fixes the versions; the sanity check asks for validation first
         try:
             loader = self._evaluation(path, split)
         except NotFound as error:
@@ -133,17 +143,16 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             return {}
         return {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size}
 
-    def _accumulation(self) -> int:
+    def _accumulation(self, world_size: int) -> int:
         if self.global_batch_size is None:
             return 1
-        world_size = (self._options | self._ranks()).get("world_size") or 1
         steps, rest = divmod(self.global_batch_size, self.micro_batch_size * world_size)
         if rest:
             raise UsageError(
                 f"global_batch_size={self.global_batch_size} must be a multiple of micro_batch_size="
                 f"{self.micro_batch_size} times {world_size} rank(s)."
             )
-        return int(steps)
+        return steps
 
 
 class Stream:
@@ -170,15 +179,19 @@ class Stream:
             raise
         except BaseException:
             # A failed generator gives nothing more. The loader still knows its position.
-            self._batches = None
+            self.close()
             raise
 
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._batches = None
+        self.close()
         self.loader.load_state_dict(state)
+
+    def close(self) -> None:
+        """End the running pass, and with it workers that are not persistent. The position stays."""
+        self._batches = None
 
 
 def _endless(loader: Loader) -> Iterator[Batch]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, get_args
@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.training.blend import Paths, read_blend
 from mm_assets.training.order import Deal, Draw, Epoch, Order, Remainder, deal
-from mm_assets.training.transport import Parcel
+from mm_assets.training.transport import BUFFERS_PER_WORKER, Outbox, Parcel
 
 logger = logging.getLogger(__name__)
 
@@ -132,6 +132,7 @@ class Loader(DataLoader[Batch]):
         self._prepare = prepare
         self._batches, self._requests = _Batches(), _Requests(self.rank, self.world_size)
         self._running: _Pass | None = None
+        self.consumed_samples: int = 0
         paths, self._weights = read_blend(path, weights)
         self._count = len(paths)
 
@@ -190,9 +191,13 @@ class Loader(DataLoader[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         current = self._running = self._requests.current = self._next_pass()
+        # While a worker's buffer is held here, torch finds it mapped when it comes again.
+        mapped: deque[torch.Tensor] = deque(maxlen=BUFFERS_PER_WORKER * self.num_workers)
         try:
-            for item in super().__iter__():
-                batch = item.unwrap() if isinstance(item, Parcel) else item
+            for batch in super().__iter__():
+                if isinstance(batch, Parcel):
+                    mapped.append(batch.buffer)
+                    batch = batch.unwrap()
                 # The position follows what was handed out, not what the workers have fetched ahead.
                 self.consumed_samples = batch["consumed_samples"]
                 if self.training:
@@ -346,10 +351,14 @@ class _Requests(DistributedSampler[tuple[Rows, int]]):
 class _Batches(Dataset[Any]):
     collate: Callable[[Rows], Batch]
 
+    def __init__(self) -> None:
+        self._outbox = Outbox()  # empty here; each worker fills its own copy
+
     def __getitem__(self, request: tuple[Rows, int]) -> Batch | Parcel:
-        rows, consumed_samples = request
-        batch = self.collate(rows) | {"consumed_samples": consumed_samples}
-        return batch if get_worker_info() is None else Parcel.wrap(batch)
+        def make_batch() -> Batch:
+            return self.collate(request[0]) | {"consumed_samples": request[1]}
+
+        return make_batch() if get_worker_info() is None else self._outbox.parcel(make_batch)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -1,33 +1,88 @@
-"""Getting a batch from a worker to the trainer as one buffer.
+"""Getting a batch from a worker to the trainer as one buffer, which is then used again.
 
-torch gives each tensor its own block of shared memory and hands its descriptor over a socket. For a dozen small
-tensors that costs more than reading the samples.
+torch gives each tensor a new block of shared memory and hands its descriptor over a socket. The handshakes, and the
+page faults of fresh memory on both sides, cost several times as much as reading the samples. So a worker keeps a few
+buffers. The first byte of each says that it is taken; the trainer's process clears it when the last tensor in that
+buffer is gone, so a batch stays intact for as long as anything refers to it.
 """
 
 from __future__ import annotations
 
 import io
 import math
+import os
 import pickle
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
 
 Spec = tuple[Sequence[int], torch.dtype]
 Place = tuple[int, tuple[int, ...], torch.dtype]  # byte offset, shape, type
 
 ALIGNMENT = 64
+BUFFERS_PER_WORKER = 8
+
+_packing: ContextVar[Outbox | None] = ContextVar("packing", default=None)
 
 
 def zeros(specs: Mapping[str, Spec]) -> dict[str, torch.Tensor]:
-    """Tensors of zeros to build a batch in. In a worker they share the buffer that will be sent, saving a copy."""
-    if get_worker_info() is None:
+    """Tensors of zeros to build a batch in. In a worker they lie in the buffer that will be sent, saving a copy."""
+    if (outbox := _packing.get()) is None:
         return {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in specs.items()}
-    buffer, places = _shared(list(specs.values()))
+    places, size = _lay_out(list(specs.values()))
+    buffer = outbox.take(size)
+    buffer[ALIGNMENT:size].zero_()
     return {name: _view(buffer, place) for name, place in zip(specs, places, strict=True)}
+
+
+class Outbox:
+    """One worker's buffers."""
+
+    def __init__(self) -> None:
+        self._buffers: list[torch.Tensor] = []
+        self._taken: list[torch.Tensor] = []  # for the batch being made
+
+    def parcel(self, make_batch: Callable[[], object]) -> Parcel:
+        token = _packing.set(self)
+        try:
+            pickler = _Pickler(file := io.BytesIO())
+            pickler.dump(make_batch())
+            places, size = self._gather(pickler.tensors)
+            return Parcel(file.getvalue(), self._taken.pop(), size, places)
+        finally:
+            _packing.reset(token)
+            while self._taken:
+                self._taken.pop()[0] = 0
+
+    def take(self, size: int) -> torch.Tensor:
+        free = [buffer for buffer in self._buffers if not buffer[0]]
+        buffer = next((buffer for buffer in free if len(buffer) >= size), None)
+        if buffer is None:
+            # Room to spare, for batches of varying size; pages that are never touched cost nothing.
+            # `share_memory_` would touch them all, and torch's own collate function allocates this way too.
+            buffer = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(2 * size))
+            busy = [kept for kept in self._buffers if kept[0]]
+            self._buffers = [*busy, buffer][-BUFFERS_PER_WORKER:]
+        buffer[0] = 1
+        self._taken.append(buffer)
+        return buffer
+
+    def _gather(self, tensors: list[torch.Tensor]) -> tuple[list[Place], int]:
+        """Get all tensors into the buffer taken last. Returns their places, and the bytes in use."""
+        if self._taken and tensors:
+            buffer = self._taken[-1]
+            places = [(tensor.data_ptr() - buffer.data_ptr(), tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+            if all(0 < place[0] < len(buffer) for place in places) and all(t.is_contiguous() for t in tensors):
+                return places, max(place[0] + tensor.nbytes for place, tensor in zip(places, tensors, strict=True))
+        places, size = _lay_out([(tensor.shape, tensor.dtype) for tensor in tensors])
+        buffer = self.take(size)
+        for tensor, place in zip(tensors, places, strict=True):
+            _view(buffer, place).copy_(tensor)
+        return places, size
 
 
 @dataclass(frozen=True)
@@ -36,30 +91,34 @@ class Parcel:
 
     outline: bytes
     buffer: torch.Tensor
+    size: int
     places: list[Place]
+    content: torch.Tensor | None = None  # on arrival: the bytes in use, which free the buffer when they are gone
 
-    @classmethod
-    def wrap(cls, batch: object) -> Parcel:
-        file = io.BytesIO()
-        pickler = _Pickler(file)
-        pickler.dump(batch)
-        tensors = pickler.tensors
-        blocks = {tensor.untyped_storage().data_ptr() for tensor in tensors}
-        if len(blocks) == 1 and all(tensor.is_shared() and tensor.is_contiguous() for tensor in tensors):
-            buffer = torch.empty(0, dtype=torch.uint8).set_(tensors[0].untyped_storage())
-            places = [(int(t.storage_offset()) * t.element_size(), tuple(t.shape), t.dtype) for t in tensors]
-        else:
-            buffer, places = _shared([(tensor.shape, tensor.dtype) for tensor in tensors])
-            for tensor, place in zip(tensors, places, strict=True):
-                _view(buffer, place).copy_(tensor)
-        return cls(file.getvalue(), buffer, places)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Done on arrival, so that a batch that was fetched ahead and is never wanted frees its buffer too.
+        return _arrive, (self.outline, self.buffer, self.size, self.places)
 
     def pin_memory(self) -> Parcel:
         """Called by the DataLoader's pinning thread."""
-        return replace(self, buffer=self.buffer.pin_memory())
+        assert self.content is not None
+        return replace(self, content=self.content.pin_memory())
 
     def unwrap(self) -> Any:
-        return _Unpickler(self).load()
+        assert self.content is not None
+        return _Unpickler(self.outline, self.content, self.places).load()
+
+
+def _arrive(outline: bytes, buffer: torch.Tensor, size: int, places: list[Place]) -> Parcel:
+    array = buffer[:size].numpy()
+    weakref.finalize(array, _release, buffer, os.getpid()).atexit = False
+    return Parcel(outline, buffer, size, places, torch.from_numpy(array))
+
+
+def _release(buffer: torch.Tensor, holder: int) -> None:
+    # A forked child that drops its copy of a batch has not ended the parent's use of it.
+    if os.getpid() == holder:
+        buffer.numpy()[0] = 0
 
 
 class _Pickler(pickle.Pickler):
@@ -75,26 +134,30 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, parcel: Parcel) -> None:
-        super().__init__(io.BytesIO(parcel.outline))
-        self.parcel = parcel
+    def __init__(self, outline: bytes, content: torch.Tensor, places: list[Place]) -> None:
+        super().__init__(io.BytesIO(outline))
+        self.content, self.places = content, places
 
     def persistent_load(self, number: int) -> torch.Tensor:
-        return _view(self.parcel.buffer, self.parcel.places[number])
+        return _view(self.content, self.places[number])
 
 
-def _shared(specs: Sequence[Spec]) -> tuple[torch.Tensor, list[Place]]:
-    """New shared memory for these tensors. The system gives it zeroed, and padding that nobody writes is free."""
-    places, size = [], 0
+def _lay_out(specs: Sequence[Spec]) -> tuple[list[Place], int]:
+    places, size = [], ALIGNMENT
     for shape, dtype in specs:
         places.append((size, tuple(shape), dtype))
         size += -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
-    buffer = torch.empty(0, dtype=torch.uint8)
-    # `share_memory_` would copy; torch's own collate function allocates this way too.
-    return buffer.set_(torch.UntypedStorage._new_shared(size)) if size else buffer, places
+    return places, size
 
 
 def _view(buffer: torch.Tensor, place: Place) -> torch.Tensor:
+    """A tensor with a storage of its own inside `buffer`, which it keeps alive.
+
+    With a plain view, `torch.save` would write the whole buffer or refuse its mixed types, and changing one field in
+    place would spoil a graph that holds another.
+    """
     offset, shape, dtype = place
-    # Not a view in autograd's sense, so that changing one field in place does not spoil a graph that holds another.
-    return torch.empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset // dtype.itemsize, shape)
+    if not math.prod(shape):
+        return torch.empty(shape, dtype=dtype)
+    storage = buffer.untyped_storage()[offset : offset + math.prod(shape) * dtype.itemsize]
+    return torch.empty(0, dtype=dtype).set_(storage).view(shape)

@@ -4,7 +4,9 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from mm_assets.errors import UsageError
+from mm_assets.training import diffusion_loader
 from mm_assets.training.lightning import DataModule
+from tests.published import Row, publish
 from tests.training.counting import number_loader
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -88,3 +90,35 @@ def test_validation_and_testing_see_every_sample_once():
     assert model.validated == [0, 1, *range(7), *range(7)]
     trainer().test(model, datamodule=data, verbose=False)
     assert model.tested == [0, 1, 2]
+
+
+class KeyRecorder(Recorder):
+    def training_step(self, batch):
+        self.trained += batch["keys"]
+        return (batch["latents"].float() - self.weight).square().mean()
+
+    def validation_step(self, batch):
+        self.validated += batch["keys"]
+
+
+def test_a_checkpoint_trains_and_validates_on_the_versions_that_it_names(tmp_path):
+    publish(tmp_path / "a", 8, val=2)
+    publish(tmp_path / "b", [Row(key="without a val split")])
+
+    def run(checkpoint=None, **options):
+        data, model = DataModule(diffusion_loader, [tmp_path / "a" / "current", tmp_path / "b"], 2), KeyRecorder()
+        trainer(max_epochs=2, num_sanity_val_steps=0, **options).fit(model, datamodule=data, ckpt_path=checkpoint)
+        return model
+
+    whole = run(callbacks=[ModelCheckpoint(tmp_path, filename="{step}", every_n_train_steps=5, save_top_k=-1)])
+    publish(tmp_path / "a", [Row(key=f"new-{number}") for number in range(9)], val=3)
+    resumed = run(tmp_path / "step=5.ckpt")
+    assert 0 < len(resumed.trained) < 7
+    assert resumed.trained == whole.trained[-len(resumed.trained) :]
+    assert resumed.validated == ["row-6", "row-7"]
+
+
+def test_a_dataset_without_a_validation_split_trains(tmp_path):
+    model = KeyRecorder()
+    trainer(max_epochs=1).fit(model, datamodule=DataModule(diffusion_loader, publish(tmp_path, 3)))
+    assert (len(model.trained), model.validated) == (3, [])

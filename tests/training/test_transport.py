@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -36,13 +37,39 @@ def test_any_batch_crosses_from_a_worker_unchanged_in_one_buffer():
     [nested] = batch["nested"]
     assert nested.longest == 7
     assert torch.equal(nested.mask, expected["nested"][0].mask)
-    assert len({tensor.untyped_storage().data_ptr() for tensor in (batch["turned"], batch["one"], nested.mask)}) == 1
+    addresses = [tensor.data_ptr() for tensor in (batch["turned"], batch["one"], nested.mask)]
+    assert addresses == [addresses[0] + 64 * number for number in range(3)]
 
 
 def test_a_batch_built_in_the_buffer_is_zero_where_nothing_was_written():
     batch = from_a_worker(in_place)
     assert batch["odd"].tolist() == [False] * 3
     assert batch["wide"].tolist() == [[0] * 5, [0, 0, 9, 0, 0]]
+
+
+def marked(rows):
+    [[draw]] = rows
+    batch = zeros({"marks": ((40 + draw.sample % 7 * 30,), torch.int64)})
+    batch["marks"][draw.sample] = 1
+    return batch | {"keys": [draw.sample]}
+
+
+def test_a_buffer_is_used_again_but_never_while_any_of_its_batch_is_held():
+    feed = Feed([Source("forty", 1, 40)], marked)
+    loader = Loader("forty", lambda *_: feed, 1, num_workers=1, persistent_workers=True)
+    held, addresses = [], set()
+    for number, batch in enumerate(chain(islice(loader, 3), loader, loader)):
+        assert batch["marks"].nonzero().flatten().tolist() == batch["keys"]
+        addresses.add(batch["marks"].data_ptr())
+        if number % 8 == 0:
+            held.append((batch["keys"], batch["marks"][:40].numpy()))
+    assert all(marks.nonzero()[0].tolist() == keys for keys, marks in held)
+    assert len(addresses) < 40
+
+
+def test_a_batch_from_a_worker_can_be_saved(tmp_path):
+    torch.save(from_a_worker(in_place), tmp_path / "batch.pt")
+    assert torch.load(tmp_path / "batch.pt")["wide"].sum() == 9
 
 
 def test_changing_one_field_does_not_spoil_the_gradient_through_another():
