@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from mm_assets.shards.layouts import MAX_MAGNITUDE, as_score, read_diffusion
 from mm_assets.shards.sample import member_name
@@ -107,7 +107,7 @@ def _decoded_size(data: bytes) -> tuple[int, int] | None:
     Image.init()
     try:
         picture = Image.open(io.BytesIO(data), formats=[name for name in _PICTURES if name in Image.OPEN])
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return None
     size = picture.size
     # At an eighth of its size a JPEG is still read to its last byte.

@@ -183,7 +183,5 @@ def _states(text: Any, padded: bool) -> Halves:
     if padded:
         # NeMo's script pads with zeros to 512 tokens, and does not record the length.
         text = text[: np.flatnonzero(text.any(axis=1)).max(initial=0) + 1]
-    if text.dtype == np.float16:
-        return text
     with np.errstate(over="ignore"):
-        return text.astype(np.float16)
+        return np.asarray(text, np.float16)

@@ -77,7 +77,7 @@ def _whole_bfloat16(data: bytes) -> NDArray[np.uint16]:
     reader = _TensorUnpickler(bytes(_stored(data, description)), _BFLOAT16_TENSOR)
     _, offset, shape, strides, *_ = reader.load()
     contiguous = all(side == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, side in enumerate(shape))
-    if offset or not contiguous or _stored(data, order) != b"little":
+    if offset or not contiguous or bytes(_stored(data, order)) != b"little":
         raise ValueError("a view")
     return np.frombuffer(_stored(data, content), "<u2").reshape(shape).copy()
 

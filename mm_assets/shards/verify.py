@@ -58,7 +58,7 @@ def verify(path: str | os.PathLike[str], progress: Callable[[int, int], None] | 
             storage = None
         return Verification((storage or open_storage(path)).url(), problems=[str(error)])
     manifest = dataset.manifest
-    problems = []
+    problems: list[str] = []
     for name, digest in manifest.files.items():
         problems += _guarded(name, partial(_file_problems, dataset, name, digest))
     problems += _guarded("the folder", partial(_folder_problems, dataset))

@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, TypeVar, cast
 
 from mm_assets.errors import DatasetError, MMAssetsError
@@ -117,6 +117,8 @@ class RemoteStorage:
             for names in (manifests, sorted(set(found) - set(manifests))):
                 if names:
                     files.rm(names)
+            if self._connection.is_s3:
+                _remove_folders(files, url, found)
 
         with contextlib.suppress(FileNotFoundError):
             self._change(path, delete)
@@ -176,3 +178,12 @@ class RemoteStorage:
     def _change(self, path: str, request: Callable[[Any, str], object]) -> None:
         confirm_leases(self._connection)
         self._ask(path, request)
+
+
+def _remove_folders(files: Any, url: str, removed: list[str]) -> None:
+    """Servers with real folders behind their keys, such as SeaweedFS, go on listing the empty ones."""
+    bucket, top, _ = files.split_path(url)
+    folders = {f"{parent}/" for name in removed for parent in PurePosixPath(files.split_path(name)[1]).parents}
+    for folder in sorted(folders, reverse=True):
+        if folder.startswith(f"{top}/"):
+            files.call_s3("delete_object", Bucket=bucket, Key=folder)

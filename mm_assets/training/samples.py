@@ -146,6 +146,7 @@ class Samples:
 
     def _scan(self, shard: int) -> pa.Table:
         rows = []
+        row: tuple[object, ...]
         for i in range(self._starts[shard], self._starts[shard + 1]):
             files = self.files(i)
             try:
