@@ -1,4 +1,4 @@
-"""Tiny models of the real architectures, with random weights, saved the way a user's are; and a model hub to serve them.
+"""Tiny models of the real architectures, with random weights, saved the way a user's are; and a hub to serve them.
 
 Each `save_*` takes the folder to fill and returns it. Equal seeds give equal files.
 """

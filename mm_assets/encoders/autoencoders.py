@@ -65,6 +65,9 @@ class Autoencoder(VideoNetwork):
 
 
 class Wan(Autoencoder):
+    # Wan already steps through time, exactly, and remembers further back than a margin reaches.
+    tiles_in_time = False
+
     def working_values(self, shape: Shape) -> int:
         # Wan goes through a clip four frames at a time, and each convolution keeps two of the past.
         frames, height, width = shape
@@ -82,6 +85,9 @@ class Cosmos(Autoencoder):
 
 
 class FrameByFrame(Autoencoder):
+    # Its group norms take their statistics from the whole frame, so tiles would give another latent.
+    tiles_in_space = False
+
     def encode(self, pixels: Tensor) -> Tensor:
         return torch.stack([Autoencoder.encode(self, frame) for frame in pixels.unbind(2)], dim=2)
 

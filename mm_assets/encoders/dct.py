@@ -105,4 +105,4 @@ def _invert(latent: Floats, tall: Floats) -> Frames:
     bands = [cells[..., _STARTS[band] : _STARTS[band + 1]] @ _WIDE_INVERSE[band] for band in range(len(tall))]
     rows = tall.T @ np.stack(bands, axis=1).reshape(down, len(tall), across * 24) + 127.5
     frames = rows.reshape(down, -1, 8, across * 24).swapaxes(0, 1).reshape(-1, down * 8, across * 8, 3)
-    return np.rint(frames).clip(0, 255).astype(np.uint8)
+    return np.asarray(np.rint(frames).clip(0, 255), np.uint8)

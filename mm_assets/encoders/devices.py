@@ -100,7 +100,7 @@ class Resident(Generic[M]):
                 if if_it_fits(lambda: self.module.to(self.device)) is None:
                     self.module.to(CPU)
                     raise BuildError(
-                        f"Out of memory: the model's {self._bytes / 1e9:.1f} GB of weights do not fit on {self.device}. "
+                        f"Out of memory: the model's {self._bytes / 1e9:.1f} GB do not fit on {self.device}. "
                         "Set `precision: bf16`, or use a larger device."
                     )
                 _residents.add(self)

@@ -42,9 +42,9 @@ def _add_still_path(conv: Any, weight: Tensor, padding: tuple[int, int]) -> None
     conv.register_buffer("still_weight", weight, persistent=False)
     stock = conv.forward
 
-    def forward(frames: Tensor, *past: Tensor | None) -> Tensor:
-        if frames.shape[2] > 1 or any(cached is not None for cached in past):
-            result: Tensor = stock(frames, *past)
+    def forward(frames: Tensor, *past: Tensor | None, **named: Tensor | None) -> Tensor:
+        if frames.shape[2] > 1 or any(cached is not None for cached in (*past, *named.values())):
+            result: Tensor = stock(frames, *past, **named)
             return result
         picture = frames[:, :, 0].contiguous(memory_format=torch.channels_last)
         return F.conv2d(picture, conv.still_weight, conv.bias, conv.stride[1:], padding, conv.dilation[1:])[:, :, None]
@@ -53,10 +53,7 @@ def _add_still_path(conv: Any, weight: Tensor, padding: tuple[int, int]) -> None
 
 
 class ChannelsLastNorm(nn.Module):
-    """Wan's norm over channels, in two passes over a picture that the 2-D path left with its channels innermost.
-
-    The stock norm makes five, which cost as much as the folded convolutions save.
-    """
+    """Wan's norm over channels, in fewer passes over a picture that the 2-D path left with its channels innermost."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 def cpu_pooling(like: Tensor) -> AbstractContextManager[object]:
     """A CPU has no `avg_pool3d` in half precision, and Cosmos calls it."""
-    return PoolingInFp32() if like.is_cpu and like.dtype in _HALVES else nullcontext()
+    return PoolingInFp32() if like.is_cpu and like.dtype in _HALVES else nullcontext()  # type: ignore[no-untyped-call]
 
 
 def as_traced_for(like: Tensor) -> AbstractContextManager[object]:
@@ -36,7 +36,7 @@ class PoolingInFp32(TorchDispatchMode):
 
 class Retargeted(PoolingInFp32):
     def __init__(self, like: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._dtype, self._device = like.dtype, like.device
 
     def __torch_dispatch__(

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from torch.nn import functional as F
 
 from mm_assets.encoders.checkpoints import is_encoder_weight
 
+# Above this share of non-zeros, the dense product is faster.
+_SPARSE_SHARE = 0.15
 _TANH_GELU = partial(F.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu_,
@@ -32,7 +35,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def read_weights(files: Sequence[Path]) -> dict[str, Tensor]:
     """The encoder's tensors, mapped from their files where the format allows."""
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for file in files:
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as tensors:
@@ -77,7 +80,9 @@ class Block(nn.Module):
         self.dense_norm = _frozen(weights[f"{dense}layer_norm.weight"])
         self.up = _frozen(weights[f"{dense}DenseReluDense.{'wi_0' if gated else 'wi'}.weight"], dtype)
         self.gate = _frozen(weights[f"{dense}DenseReluDense.wi_1.weight"], dtype) if gated else None
-        self.down = _frozen(weights[f"{dense}DenseReluDense.wo.weight"], dtype)
+        down = weights[f"{dense}DenseReluDense.wo.weight"].T
+        self.sparse = activation == "relu" and dtype == torch.float32
+        self.down = _frozen(down.contiguous() if self.sparse else down, dtype)
 
     def forward(self, states: Tensor, runs: Sequence[tuple[int, int]], buckets: Tensor) -> None:
         """Update `states` `[N, D]`. Each run is (texts, their length); `buckets` is `[L, L]` for the longest."""
@@ -98,7 +103,7 @@ class Block(nn.Module):
         hidden = self.activation(F.linear(normed, self.up))
         if self.gate is not None:
             hidden *= F.linear(normed, self.gate)
-        states += F.linear(hidden, self.down)
+        states += _sparse_product(hidden, self.down) if self.sparse and hidden.is_cpu else hidden @ self.down
 
 
 class T5Encoder(nn.Module):
@@ -129,7 +134,19 @@ class T5Encoder(nn.Module):
         ahead = torch.arange(length)[None, :] - torch.arange(length)[:, None]
         distance = ahead.abs()
         far = near + (torch.log(distance.clamp(min=1) / near) / math.log(farthest / near) * (each_way - near)).long()
-        return torch.where(distance < near, distance, far.clamp(max=each_way - 1)) + each_way * (ahead > 0)
+        bucket = torch.where(distance < near, distance, far.clamp(max=each_way - 1))
+        return torch.where(ahead > 0, bucket + each_way, bucket)
+
+
+def _sparse_product(hidden: Tensor, weight: Tensor) -> Tensor:
+    """`[N, F] @ [F, D]`. A trained T5's ReLU leaves about one value in twenty, so most rows need not be added."""
+    count, width = hidden.shape
+    places = np.flatnonzero(hidden.numpy() != 0)
+    if len(places) > _SPARSE_SHARE * count * width:
+        return hidden @ weight
+    rows, starts = torch.from_numpy(places % width), torch.from_numpy(np.searchsorted(places, np.arange(count) * width))
+    values = hidden.view(-1)[torch.from_numpy(places)]
+    return F.embedding_bag(rows, weight, starts, mode="sum", per_sample_weights=values)
 
 
 def _norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from mm_assets.encoders.results import Frames, Shape
 from mm_assets.grid import Grid
 
-MARGIN = (4, 8, 8)
-_SMALLEST = (2, 8, 8)
-# Time is cut only once tiles are this narrow: its margin costs more, and Wan's memory hardly grows with it.
+MARGIN = (8, 16, 16)
+_SHORTEST, _NARROWEST = 2, 8
+# Time is cut only once tiles are this narrow, since it changes the result more.
 _NARROW = 32
 
 Box = tuple[slice, slice, slice]
@@ -31,19 +31,21 @@ def extent(tile: Shape, whole: Shape) -> Shape:
     return frames, height, width
 
 
-def smaller_tile(tile: Shape, whole: Shape) -> Shape | None:
+def smaller_tile(tile: Shape, whole: Shape, *, in_time: bool, in_space: bool) -> Shape | None:
     """The next tile to try, or None when no smaller one would save memory."""
     frames, height, width = tile
-    while (frames, height, width) != tuple(map(min, tile, _SMALLEST)):
-        if frames > _SMALLEST[0] and max(height, width) <= _NARROW:
-            frames = max(_SMALLEST[0], -(-frames // 2))
-        elif height >= width:
+    while True:
+        side = max(height, width) if in_space else 0
+        if in_time and frames > _SHORTEST and side <= _NARROW:
+            frames = -(-frames // 2)
+        elif side <= _NARROWEST:
+            return None
+        elif side == height:
             height = _even_half(height)
         else:
             width = _even_half(width)
         if extent((frames, height, width), whole) != extent(tile, whole):
             return frames, height, width
-    return None
 
 
 def encode_in_tiles(encode: Callable[[Frames], Floats], clip: Frames, grid: Grid, tile: Shape) -> Floats:
@@ -69,7 +71,7 @@ def pixel_shape(cells: Shape, grid: Grid) -> Shape:
 
 
 def _even_half(side: int) -> int:
-    return max(_SMALLEST[1], -(-side // 4) * 2)
+    return max(_NARROWEST, -(-side // 4) * 2)
 
 
 def _boxes(tile: Shape, whole: Shape) -> Iterator[tuple[Box, Box]]:

@@ -39,6 +39,7 @@ class VideoNetwork(torch.nn.Module):
 
     grid: Grid
     dtype: torch.dtype
+    tiles_in_time = tiles_in_space = True
 
     def encode(self, pixels: Tensor) -> Tensor:
         raise NotImplementedError
@@ -130,18 +131,20 @@ class BatchedVideoEncoder:
         key = job, whole, network.module.dtype
         tile = first = self._tiles.get(key, whole)
         frames, height, width = tiling.pixel_shape(whole, self.grid)
+        module = network.module
         while True:
+            smaller = tiling.smaller_tile(tile, whole, in_time=module.tiles_in_time, in_space=module.tiles_in_space)
             # Linux kills a process that outgrows the host's memory, so there the estimate has to decide beforehand.
             needed = _bytes(network, tiling.pixel_shape(tiling.extent(tile, whole), self.grid))
-            may_fit = network.device.type == "cuda" or needed <= host_memory() / 2
-            if may_fit and (result := devices.if_it_fits(functools.partial(work, tile))) is not None:
+            worth_trying = network.device.type == "cuda" or needed <= host_memory() / 2 or smaller is None
+            if worth_trying and (result := devices.if_it_fits(functools.partial(work, tile))) is not None:
                 break
             if network.evict_others():
                 continue
-            if (smaller := tiling.smaller_tile(tile, whole)) is None:
+            if smaller is None:
                 raise BuildError(
-                    f"Out of memory on {network.device}: cannot {job} one sample of {frames} × {width}×{height}, even "
-                    "in tiles. Lower media.short_side or media.frames, or use a larger device."
+                    f"Out of memory on {network.device}: cannot {job} even one sample of {frames} × {width}×{height}. "
+                    "Lower media.short_side or media.frames, or use a larger device."
                 )
             tile = smaller
         if tile != first:
@@ -167,7 +170,7 @@ class BatchedVideoEncoder:
         pixels = module.decode(latents)
         self._check_shape("decode", latents, pixels, (1, 3, *tiling.pixel_shape(latent.shape[1:], self.grid)))
         levels = pixels[0].float().nan_to_num().add(1).mul(127.5).round().clamp(0, 255)
-        return levels.byte().permute(1, 2, 3, 0).cpu().numpy()
+        return np.ascontiguousarray(levels.byte().permute(1, 2, 3, 0).cpu().numpy())
 
     def _check_shape(self, job: str, given: Tensor, result: object, expected: tuple[int, ...]) -> None:
         if not isinstance(result, Tensor) or result.shape != expected:

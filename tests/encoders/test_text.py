@@ -1,0 +1,227 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+
+from mm_assets.encoders import devices, t5, text
+from mm_assets.errors import BuildError, RecipeError
+from tests import models
+from tests.encoders.samples import loaded, text_model
+
+CAPTIONS = [
+    "a red cat",
+    "",
+    "A photo of a Monarch butterfly (Danaus plexippus), 1887.",
+    "a blue dog",
+    "  spaces\tand\nlines  ",
+    "Café ﬁsh 猫 🦋",
+    "the small green bird and the large dog in a video " * 16,
+]
+
+
+def in_order(encoder, captions):
+    results = dict(encoder.encode(captions))
+    return [results[index] for index in range(len(captions))]
+
+
+def assert_as_transformers(encoder, source, family="T5", max_tokens=512):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    oracle = getattr(transformers, f"{family}EncoderModel").from_pretrained(source)
+    for caption, found in zip(CAPTIONS, in_order(encoder, CAPTIONS), strict=True):
+        tokens = tokenizer(caption, truncation=True, max_length=max_tokens, return_offsets_mapping=True)
+        with torch.no_grad():
+            expected = oracle(torch.tensor([tokens.input_ids])).last_hidden_state[0]
+        assert found.states.dtype == np.float16
+        np.testing.assert_allclose(found.states, expected, atol=1e-4, rtol=1e-3)
+        assert found.offsets == tokens.offset_mapping
+        assert found.truncated == (len(tokenizer(caption).input_ids) > max_tokens)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The lengths of the texts in each batch that reached the model."""
+    seen, forward = [], t5.T5Encoder.forward
+
+    def noted(self, ids, lengths):
+        assert len(ids) == sum(lengths)
+        seen.append(lengths)
+        return forward(self, ids, lengths)
+
+    monkeypatch.setattr(t5.T5Encoder, "forward", noted)
+    return seen
+
+
+def scaled(zoo, folder, factors):
+    shutil.copytree(zoo / "t5", folder / "t5")
+    weights = load_file(zoo / "t5" / "model.safetensors")
+    for name, factor in factors.items():
+        weights[name] = weights[name] * factor
+    save_file(weights, folder / "t5" / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+def test_published_models_give_what_transformers_gives_one_caption_at_a_time(tmp_path, name):
+    assert_as_transformers(loaded(text_model(tmp_path, name)), name)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "UMT5", "weights": "sharded", "whole": True},
+        {"family": "MT5"},
+        {"weights": "bin", "whole": True},
+        {
+            "feed_forward_proj": "gated-silu",
+            "relative_attention_num_buckets": 16,
+            "relative_attention_max_distance": 40,
+        },
+    ],
+    ids=["umt5", "mt5", "bin", "silu"],
+)
+def test_each_family_and_format_takes_the_lean_path(tmp_path, batches, options):
+    folder = models.save_t5(tmp_path / "model", **options)
+    assert_as_transformers(loaded(text_model(tmp_path, "model")), folder, options.get("family", "T5"))
+    assert batches
+
+
+def test_an_unusual_checkpoint_goes_through_transformers(tmp_path, batches):
+    folder = models.save_t5(tmp_path / "model", feed_forward_proj="mish")
+    assert_as_transformers(loaded(text_model(tmp_path, "model")), folder)
+    assert not batches
+
+
+def test_a_tokenizer_with_only_a_sentencepiece_file_gives_the_same_tokens(tmp_path):
+    (tmp_path / "words").mkdir()
+    shutil.copy(hf_hub_download("google-t5/t5-small", "spiece.model"), tmp_path / "words")
+    models.save_t5(tmp_path / "model", vocab_size=32128, tokenizer=False)
+    converted, published = (
+        in_order(loaded(text_model(tmp_path, "model", tokenizer=name)), CAPTIONS)
+        for name in ("words", "google-t5/t5-small")
+    )
+    assert all(np.array_equal(a.states, b.states) for a, b in zip(converted, published, strict=True))
+
+
+def test_a_tokenizer_too_large_for_its_model_is_refused(zoo):
+    with pytest.raises(RecipeError, match="has 32100 tokens"):
+        loaded(text_model(zoo, "t5", tokenizer="google-t5/t5-small"))
+
+
+def test_a_long_caption_is_cut_with_its_end_token_kept(zoo):
+    encoder = loaded(text_model(zoo, "t5", max_tokens=4))
+    assert_as_transformers(encoder, zoo / "t5", max_tokens=4)
+    exact, longer = in_order(encoder, ["a red cat", "a red cat on a dog"])
+    assert (exact.truncated, longer.truncated) == (False, True)
+    assert np.array_equal(exact.states, longer.states)
+    assert longer.offsets == [(0, 1), (2, 5), (6, 9), (0, 0)]
+
+
+def test_half_a_surrogate_pair_does_not_stop_a_batch(zoo):
+    broken, plain = in_order(loaded(text_model(zoo, "t5")), ["a \ud83d cat", "a ? cat"])
+    assert np.array_equal(broken.states, plain.states) and broken.offsets == plain.offsets
+
+
+def test_batches_are_sorted_and_filled_to_a_budget_of_tokens(zoo, batches):
+    captions = ["cat " * (number % 50) for number in range(200)]
+    assert sorted(index for index, _ in loaded(text_model(zoo, "t5")).encode(captions)) == list(range(200))
+    lengths = [length for batch in batches for length in batch]
+    assert lengths == sorted(lengths, reverse=True)
+    assert all(1024 - 50 < sum(batch) <= 1024 for batch in batches[:-1])
+
+
+def test_a_batch_size_counts_captions(zoo, batches):
+    in_order(loaded(text_model(zoo, "t5", batch_size=3)), CAPTIONS)
+    assert [len(batch) for batch in batches] == [3, 3, 1]
+
+
+def test_out_of_memory_halves_the_batch_for_good_and_fails_at_one_caption(zoo, tmp_path, monkeypatch):
+    encoder = loaded(text_model(scaled(zoo, tmp_path, {}), "t5"))
+    captions = ["a red cat"] * 16
+    expected, asked, forward = in_order(encoder, captions), [], t5.T5Encoder.forward
+
+    def scarce(self, ids, lengths):
+        asked.append(len(ids))
+        if len(ids) > 20:
+            torch.empty(2**60, dtype=torch.uint8)
+        return forward(self, ids, lengths)
+
+    monkeypatch.setattr(t5.T5Encoder, "forward", scarce)
+    for _ in range(2):
+        np.testing.assert_allclose(in_order(encoder, captions)[-1].states, expected[-1].states, atol=2e-3)
+    assert asked == [64, 32] + [16] * 8
+    with pytest.raises(BuildError, match=r"Out of memory.*max_tokens"):
+        in_order(encoder, ["cat " * 30])
+
+
+def test_an_embedding_that_overflows_fp16_is_set_aside_and_not_clipped(zoo, tmp_path):
+    scaled(zoo, tmp_path, {"encoder.final_layer_norm.weight": 1e6})
+    [result] = in_order(loaded(text_model(tmp_path, "t5")), ["a cat"])
+    assert result.reason == "out_of_range" and "fp16" in result.detail
+
+
+def test_a_nan_costs_only_its_own_caption(zoo, tmp_path):
+    factor = torch.ones(128, 1)
+    factor[4 + models.WORDS.index("dog")] = torch.nan
+    scaled(zoo, tmp_path, {"shared.weight": factor})
+    cat, dog, bird = in_order(loaded(text_model(tmp_path, "t5")), ["a cat", "a dog", "a bird"])
+    assert dog.reason == "non_finite"
+    assert np.isfinite(cat.states).all() and np.isfinite(bird.states).all()
+
+
+def test_an_overflow_in_half_precision_is_retried_with_the_fp32_weights(zoo, tmp_path):
+    dense = "encoder.block.0.layer.1.DenseReluDense"
+    scaled(zoo, tmp_path, {f"{dense}.wi.weight": 1e6, f"{dense}.wo.weight": 1e-6})
+    assert_as_transformers(loaded(text_model(tmp_path, "t5", precision="fp16")), tmp_path / "t5")
+
+
+def test_bf16_keeps_every_token_of_a_long_caption_near_fp32(tmp_path):
+    rough, fine = (
+        in_order(loaded(text_model(tmp_path, "google-t5/t5-small", precision=name)), [text._TRIAL_CAPTION])[0].states
+        for name in ("bf16", "auto")
+    )
+    assert not np.array_equal(rough, fine)
+    np.testing.assert_allclose(rough, fine, atol=1e-2)
+
+
+@pytest.mark.parametrize(("least", "dtype"), [(0.9, torch.bfloat16), (1.0, torch.float32)])
+def test_on_an_accelerator_auto_takes_bf16_only_if_a_trial_is_accurate(zoo, tmp_path, monkeypatch, least, dtype):
+    # "cpu:0" works as a CPU and compares unequal to one.
+    monkeypatch.setattr(devices, "choose_device", lambda name: torch.device("cpu:0"))
+    monkeypatch.setattr(devices, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(text, "_LEAST_COSINE", least)
+    assert loaded(text_model(scaled(zoo, tmp_path, {}), "t5")).dtype == dtype
+
+
+def test_weights_that_hold_code_are_not_run(tmp_path):
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    folder = models.save_t5(tmp_path / "model", weights="bin")
+    torch.save({"shared.weight": Code()}, folder / "pytorch_model.bin")
+    with pytest.raises(RecipeError, match="more than tensors"):
+        loaded(text_model(tmp_path, "model"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_missing_tensors_are_an_error_and_never_random(zoo, tmp_path):
+    weights = load_file(zoo / "t5" / "model.safetensors")
+    del weights["encoder.block.1.layer.0.SelfAttention.q.weight"]
+    save_file(weights, scaled(zoo, tmp_path, {}) / "t5" / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(RecipeError, match=r"lack encoder\.block\.1"):
+        loaded(text_model(tmp_path, "t5"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "least"), [("fp32", 0.99999), ("auto", 0.99)])
+def test_a_gpu_gives_what_a_cpu_gives(zoo, precision, least):
+    expected = in_order(loaded(text_model(zoo, "t5")), CAPTIONS)
+    found = in_order(loaded(text_model(zoo, "t5", device="auto", precision=precision)), CAPTIONS)
+    assert torch.cuda.memory_allocated() > 0
+    for ours, theirs in zip(found, expected, strict=True):
+        assert torch.cosine_similarity(*(torch.tensor(one.states).float() for one in (ours, theirs))).min() > least
