@@ -170,7 +170,8 @@ class BatchedVideoEncoder:
         pixels = module.decode(latents)
         self._check_shape("decode", latents, pixels, (1, 3, *tiling.pixel_shape(latent.shape[1:], self.grid)))
         levels = pixels[0].float().nan_to_num().add(1).mul(127.5).round().clamp(0, 255)
-        return np.ascontiguousarray(levels.byte().permute(1, 2, 3, 0).cpu().numpy())
+        frames: Frames = levels.byte().permute(1, 2, 3, 0).contiguous().cpu().numpy()
+        return frames
 
     def _check_shape(self, job: str, given: Tensor, result: object, expected: tuple[int, ...]) -> None:
         if not isinstance(result, Tensor) or result.shape != expected:
