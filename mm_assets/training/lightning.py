@@ -190,8 +190,9 @@ class Stream:
         self.loader.load_state_dict(state)
 
     def close(self) -> None:
-        """End the running pass, and with it workers that are not persistent. The position stays."""
+        """End the running pass and its workers. The position stays."""
         self._batches = None
+        self.loader.close()
 
 
 def _endless(loader: Loader) -> Iterator[Batch]:

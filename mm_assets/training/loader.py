@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import logging
 import operator
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -132,6 +133,7 @@ class Loader(DataLoader[Batch]):
         self._prepare = prepare
         self._batches, self._requests = _Batches(), _Requests(self.rank, self.world_size)
         self._running: _Pass | None = None
+        self._anchored: weakref.finalize[..., Loader] | None = None
         self.consumed_samples: int = 0
         paths, self._weights = read_blend(path, weights)
         self._count = len(paths)
@@ -193,8 +195,10 @@ class Loader(DataLoader[Batch]):
         current = self._running = self._requests.current = self._next_pass()
         # While a worker's buffer is held here, torch finds it mapped when it comes again.
         mapped: deque[torch.Tensor] = deque(maxlen=BUFFERS_PER_WORKER * self.num_workers)
+        batches = super().__iter__()
+        self._anchor(batches)
         try:
-            for batch in super().__iter__():
+            for batch in batches:
                 if isinstance(batch, Parcel):
                     mapped.append(batch.buffer)
                     batch = batch.unwrap()
@@ -204,11 +208,17 @@ class Loader(DataLoader[Batch]):
                     self._start = self.consumed_samples
                 yield batch
                 if self._running is not current:
-                    raise UsageError("This pass was ended by a newer pass over the same loader, or by a loaded state.")
+                    raise UsageError("This pass was ended by a newer pass, a loaded state or `close`.")
             self._start = self.consumed_samples = current.end
         finally:
             if self._running is current:
                 self._running = None
+                self._anchor(self._iterator)
+
+    def close(self) -> None:
+        """Let persistent workers go. The position stays, and another pass starts new ones."""
+        self._iterator = self._running = None
+        self._anchor(None)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as plain data. In training it is equal on all ranks."""
@@ -249,6 +259,17 @@ class Loader(DataLoader[Batch]):
             )
         self._seek(state["consumed_samples"])
 
+    def _anchor(self, batches: object) -> None:
+        """Keep torch's iterator out of any reference cycle that the loader dies in, such as a Trainer's.
+
+        The collector would close its queues first, and it would then wait five seconds for each worker.
+        """
+        if self._anchored is not None:
+            self._anchored.detach()
+        self._anchored = (
+            weakref.finalize(self, _unchanged, batches) if batches is not None and self.num_workers else None
+        )
+
     def _open(self, paths: list[Any]) -> None:
         feed = self._prepare(paths, self.training)
         weights = self._weights if self.training else None
@@ -274,7 +295,7 @@ class Loader(DataLoader[Batch]):
         self._digest = self._order.digest()
         self._sources, self._batches.collate = feed.sources, feed.collate
         self._planned: tuple[int, Epoch] | None = None
-        self._iterator = None  # persistent workers hold the datasets that were open before
+        self.close()  # persistent workers hold the datasets that were open before
 
     def _seek(self, consumed_samples: int) -> None:
         self._start = self.consumed_samples = whole_number("consumed_samples", consumed_samples, 0)

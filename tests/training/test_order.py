@@ -1,4 +1,6 @@
+import gc
 import json
+import multiprocessing
 import subprocess
 import sys
 from collections import Counter
@@ -117,6 +119,20 @@ def test_workers_change_nothing(workers, persistent, mode, consumed, rank):
         return broken_off + plain(loader) + plain(loader)
 
     assert run(num_workers=workers, persistent_workers=persistent) == run()
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_end_by_themselves_when_a_loader_dies_in_a_reference_cycle(persistent):
+    before = set(multiprocessing.active_children())
+    cycle = [iter(number_loader("40", 2, num_workers=1, persistent_workers=persistent))]
+    cycle.append(cycle)
+    next(cycle[0])
+    [worker] = set(multiprocessing.active_children()) - before
+    killed = []
+    worker.terminate = lambda: killed.append(worker)
+    del cycle
+    gc.collect()
+    assert (worker.is_alive(), killed) == (False, [])
 
 
 def test_each_epoch_and_seed_has_its_own_order():
