@@ -199,4 +199,4 @@ def _bytes(network: Resident[VideoNetwork], shape: Shape) -> int:
 def _trial_picture(side: int) -> Frames:
     """Rings that grow finer outwards, in shifting colours: flat areas, edges and texture."""
     y, x, colour = np.meshgrid(np.linspace(0, 1, side), np.linspace(0, 1, side), np.arange(3), indexing="ij")
-    return (127.5 + 110 * np.sin(20 * (x**2 + y**2) + 2 * colour * x))[None].astype(np.uint8)
+    return np.asarray(127.5 + 110 * np.sin(20 * (x**2 + y**2) + 2 * colour * x), np.uint8)[None]
