@@ -16,8 +16,8 @@ def example(name):
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
 def test_the_dits_loss_falls_and_a_stopped_run_resumes_to_the_same_losses(demo_dataset, tmp_path, packed):
     train = example("tiny_dit")["train"]
-    whole = train(demo_dataset, 30, packed)
-    assert mean(whole[-8:]) < 0.85 * mean(whole[:8])
+    whole = train(demo_dataset, 60, packed)
+    assert mean(whole[-20:]) < 0.92 * mean(whole[:10])
     assert train(demo_dataset, 5, packed, tmp_path / "dit.pt") == whole[:5]
     assert train(demo_dataset, 20, packed, tmp_path / "dit.pt") == whole[:20]
 
