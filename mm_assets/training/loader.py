@@ -24,12 +24,13 @@ from typing import Any, TypedDict, get_args
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
+from torch.utils.data import DataLoader
 
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.training.blend import Paths, read_blend
-from mm_assets.training.order import Deal, Draw, Epoch, Order, Remainder, deal
-from mm_assets.training.transport import BUFFERS_PER_WORKER, Outbox, Parcel
+from mm_assets.training.order import Draw, Epoch, Order, Remainder, deal
+from mm_assets.training.passes import Batches, Pass, Requests
+from mm_assets.training.transport import BUFFERS_PER_WORKER, Parcel
 
 logger = logging.getLogger(__name__)
 
@@ -131,8 +132,8 @@ class Loader(DataLoader[Batch]):
         self.full_batches = full_batches
         self.rows = whole_number("batch_size", batch_size, 1)
         self._prepare = prepare
-        self._batches, self._requests = _Batches(), _Requests(self.rank, self.world_size)
-        self._running: _Pass | None = None
+        self._batches, self._requests = Batches(), Requests(self.rank, self.world_size)
+        self._running: Pass | None = None
         self._anchored: weakref.finalize[..., Loader] | None = None
         self.consumed_samples: int = 0
         paths, self._weights = read_blend(path, weights)
@@ -301,7 +302,7 @@ class Loader(DataLoader[Batch]):
         self._start = self.consumed_samples = whole_number("consumed_samples", consumed_samples, 0)
         self._running = None
 
-    def _next_pass(self) -> _Pass:
+    def _next_pass(self) -> Pass:
         size = len(self._order)
         number, position = divmod(self._start, max(size, 1))
         current = self._pass(number, position)
@@ -315,7 +316,7 @@ class Loader(DataLoader[Batch]):
                 )
         return current
 
-    def _pass(self, number: int, position: int) -> _Pass:
+    def _pass(self, number: int, position: int) -> Pass:
         if self._planned is None or self._planned[0] != number:
             self._planned = number, self._order.epoch(number)
         epoch = self._planned[1]
@@ -323,63 +324,7 @@ class Loader(DataLoader[Batch]):
         bucketed = self._order.buckets is not None
         groups, per_batch = len(epoch.bounds) - 1 - first, 1 if bucketed else self.rows
         mine = deal(groups, per_batch, self.rank, self.world_size, self.remainder, self.full_batches)
-        return _Pass(epoch, number * len(self._order), position, first, mine, bucketed)
-
-
-@dataclass(frozen=True)
-class _Pass:
-    """One rank's batches from `position`, which lies in group `first`, to the end of an epoch."""
-
-    epoch: Epoch
-    before: int  # the samples of earlier epochs
-    position: int
-    first: int
-    deal: Deal
-    bucketed: bool
-
-    @property
-    def end(self) -> int:
-        return self.before + int(self.epoch.bounds[-1])
-
-    def requests(self) -> Iterator[tuple[Rows, int]]:
-        bounds = self.epoch.bounds
-        for start, stop, taken in zip(self.deal.starts, self.deal.stops, self.deal.taken, strict=True):
-            rows = []
-            for number in range(self.first + start, self.first + stop):
-                group = number % (len(bounds) - 1)
-                begin = self.position if number == self.first else bounds[group]
-                rows.append(self.epoch.draws(begin, bounds[group + 1]))
-            if self.bucketed:
-                rows = [[draw] for draw in rows[0]]
-            yield rows, self.before + int(bounds[self.first + taken])
-
-
-class _Requests(DistributedSampler[tuple[Rows, int]]):
-    """The sampler. It runs in the trainer's process, so workers, persistent or not, hold no position.
-
-    It is a DistributedSampler so that Lightning does not put its own in its place. `set_epoch` has no effect.
-    """
-
-    current: _Pass
-
-    def __init__(self, rank: int, world_size: int) -> None:
-        super().__init__(range(0), world_size, rank)  # type: ignore[arg-type]
-
-    def __iter__(self) -> Iterator[tuple[Rows, int]]:
-        return self.current.requests()
-
-
-class _Batches(Dataset[Any]):
-    collate: Callable[[Rows], Batch]
-
-    def __init__(self) -> None:
-        self._outbox = Outbox()  # empty here; each worker fills its own copy
-
-    def __getitem__(self, request: tuple[Rows, int]) -> Batch | Parcel:
-        def make_batch() -> Batch:
-            return self.collate(request[0]) | {"consumed_samples": request[1]}
-
-        return make_batch() if get_worker_info() is None else self._outbox.parcel(make_batch)
+        return Pass(epoch, number * len(self._order), position, first, mine, bucketed)
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
