@@ -46,8 +46,8 @@ def grey_video():
     """Five frames, of which number n has the level 40 n."""
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("libx264", 10, width=48, height=32)
+        stream = container.add_stream("libx264", 10, width=64, height=32)
         for number in range(5):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 48, 3), 40 * number, np.uint8))))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 64, 3), 40 * number, np.uint8))))
         container.mux(stream.encode())
     return file.getvalue()

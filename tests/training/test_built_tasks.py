@@ -24,12 +24,12 @@ nemo = import_nemo("nemo.collections.diffusion.data.diffusion_taskencoder")
 dataset = get_val_dataset(
     sys.argv[1],
     split_part="train",
-    batch_size=None,
+    batch_size=3,
     task_encoder=nemo.RawImageDiffusionTaskEncoder(),
     worker_config=WorkerConfig(rank=0, world_size=1, num_workers=0),
 )
-read = [(s["txt"], list(s["images"].shape), (s["hint"] * 255).round().tolist()) for s in get_loader(dataset)]
-print(json.dumps(read))
+rows = (row for batch in get_loader(dataset) for row in zip(batch["txt"], batch["images"], batch["hint"]))
+print(json.dumps([(text, list(image.shape), (hint * 255).round().tolist()) for text, image, hint in rows]))
 """
 
 
