@@ -31,7 +31,9 @@ def print_ratio(label: str, seconds: Mapping[str, Sequence[float]], ours: str = 
     ratios = [theirs / mine for mine, theirs in zip(seconds[ours], seconds[peer], strict=True)]
     ratio = statistics.median(ratios)
     times = ", ".join(f"{name} {statistics.median(seconds[name]):.2f} s" for name in (ours, peer))
-    print(f"{label}: ×{ratio:.2f} (×{min(ratios):.2f} to ×{max(ratios):.2f} in {len(ratios)} rounds; {times})", flush=True)
+    print(
+        f"{label}: ×{ratio:.2f} (×{min(ratios):.2f} to ×{max(ratios):.2f} in {len(ratios)} rounds; {times})", flush=True
+    )
     return ratio
 
 

@@ -1,1 +1,48 @@
 """`make` for multimodal training data."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mm_assets.errors import MMAssetsError
+    from mm_assets.orchestration.building import build
+    from mm_assets.orchestration.factory import build_definitions
+    from mm_assets.orchestration.resources import ComputeResource, TextEncoderResource, VideoEncoderResource
+    from mm_assets.recipe import Recipe, load_recipe
+    from mm_assets.stages.status import status
+    from mm_assets.stages.summary import BuildResult
+
+__all__ = [
+    "BuildResult",
+    "ComputeResource",
+    "MMAssetsError",
+    "Recipe",
+    "TextEncoderResource",
+    "VideoEncoderResource",
+    "build",
+    "build_definitions",
+    "load_recipe",
+    "status",
+]
+
+# Imported on first use, so that a trainer that imports mm_assets.training never imports Dagster.
+_MODULES = {
+    "BuildResult": "stages.summary",
+    "ComputeResource": "orchestration.resources",
+    "MMAssetsError": "errors",
+    "Recipe": "recipe",
+    "TextEncoderResource": "orchestration.resources",
+    "VideoEncoderResource": "orchestration.resources",
+    "build": "orchestration.building",
+    "build_definitions": "orchestration.factory",
+    "load_recipe": "recipe",
+    "status": "stages.status",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mm_assets' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mm_assets.{_MODULES[name]}"), name)

@@ -1,17 +1,33 @@
 import os
+from pathlib import Path
+
+import pytest
 
 # No test may reach a host other than loopback and the model hub.
 os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ.pop("DAGSTER_HOME", None)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        import pytest
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dagster_home(tmp_path_factory):
+    """One instance for all builds, and none in the checkout."""
+    os.environ["DAGSTER_HOME"] = str(tmp_path_factory.mktemp("dagster"))
+
+
+@pytest.fixture(scope="session")
+def demo_dataset(tmp_path_factory, dagster_home):
+    """The path of the built demo: pictures and clips, t5-small and dct. Do not change it."""
+    from mm_assets import build
+    from mm_assets.starters.demo import write_demo
+
+    return Path(build(write_demo(tmp_path_factory.mktemp("demo"))).path)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -37,7 +35,3 @@ class Identity:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Identity:
         return cls(**{**data, "grid": Grid(**data["grid"]) if data.get("grid") else None})
-
-
-def fingerprint(*inputs: object) -> str:
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()

@@ -16,6 +16,8 @@ from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Recipe, Section
 from mm_assets.urls import without_secrets
 
+RecipeLike = Recipe | str | os.PathLike[str]
+
 MAX_BYTES = 1024**2
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
@@ -39,6 +41,10 @@ def load_recipe(path: str | os.PathLike[str]) -> Recipe:
     except (yaml.YAMLError, ValueError) as error:
         raise RecipeError(f"{file} is not a valid recipe: {without_secrets(str(error))}") from None
     return make_recipe(data, file.absolute().parent, str(file))
+
+
+def as_recipe(recipe: RecipeLike) -> Recipe:
+    return recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
 
 
 def make_recipe(data: object, folder: Path, label: str = "The recipe") -> Recipe:

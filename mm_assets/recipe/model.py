@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
 
+from mm_assets.errors import UsageError
 from mm_assets.urls import is_url, without_secrets
 
 Task = Literal["diffusion", "clip", "control", "conversation"]
@@ -81,6 +82,7 @@ class Source(Section):
         None, description="Key of the Dagster asset that makes the table. Its materialization starts a rebuild."
     )
     immutable: bool = Field(False, description="Media files never change, so known ones are not looked at again.")
+    limit: Count | None = Field(None, description="Read only the first so many rows, as `build --limit` does.")
     encoding: Text | None = Field(None, description="Encoding of a text table, where it cannot be detected.")
     delimiter: Text | None = Field(None, description="Delimiter of a CSV table, where it cannot be detected.")
 
@@ -147,7 +149,9 @@ class Captions(Section):
 
 class Filters(Section):
     min_side: Count | None = Field(None, description="Least width and height of the source, in pixels.")
-    aspect_ratio: Range | None = Field(None, description="`[least, most]` width over height. `null` leaves an end open.")
+    aspect_ratio: Range | None = Field(
+        None, description="`[least, most]` width over height. `null` leaves an end open."
+    )
     duration: Range | None = Field(None, description="`[least, most]` seconds of a video. Pictures pass.")
     caption_length: Range | None = Field(None, description="`[least, most]` characters of the cleaned caption.")
     columns: dict[str, Range] = Field({}, description="`[least, most]` by column. A row without a number is left out.")
@@ -180,7 +184,8 @@ class TextEncoderSettings(EncoderSettings):
 
 class VideoEncoderSettings(EncoderSettings):
     model: Text = Field(
-        "dct", description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`."
+        "dct",
+        description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`.",
     )
     normalize: Literal["auto"] | bool = Field("auto", description="Store latents scaled by the model's own statistics.")
 
@@ -268,6 +273,19 @@ class Recipe(Section):
         moved = self.model_copy()
         moved._folder = folder.absolute()
         return moved
+
+    def trial(self, rows: int) -> Recipe:
+        """This recipe for its first `rows` rows, under a name and in a folder of its own."""
+        if rows < 1:
+            raise UsageError(f"A trial needs at least one row, not {rows}.")
+        output = f"{self.resolve(self.output).rstrip('/')}-trial"
+        return self.model_copy(
+            update={
+                "name": f"{self.name}_trial",
+                "output": output if is_url(output) else os.path.relpath(output, self.folder),
+                "source": self.source.model_copy(update={"limit": rows}),
+            }
+        )
 
     def resolve(self, path: str) -> str:
         """A URL as it is; any other path made absolute."""

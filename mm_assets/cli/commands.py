@@ -1,0 +1,157 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import dataclasses
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mm_assets.cli import texts
+from mm_assets.cli.output import Printer, command, tell
+
+app = typer.Typer(
+    help="make for multimodal training data: from a table of media and captions to shards that a trainer reads.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class TaskName(StrEnum):
+    diffusion = "diffusion"
+    clip = "clip"
+    control = "control"
+    conversation = "conversation"
+
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe's YAML file.")]
+DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="An output, its current, or its versions/N.")]
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path | None, typer.Argument(metavar="[DIR]", help="By default demo, or demo-TASK.")] = None,
+    task: Annotated[TaskName, typer.Option(help="The kind of dataset.")] = TaskName.diffusion,
+    build: Annotated[bool, typer.Option(help="Build it too.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Make a small source and its recipe, and build it."""
+    with command(as_json) as show:
+        from mm_assets.starters.demo import write_demo
+
+        recipe = write_demo(folder or Path("demo" if task is TaskName.diffusion else f"demo-{task}"), task.value)
+        if build:
+            tell(f"Building {recipe}")
+            _build(recipe, None, show)
+        else:
+            show({"recipe": str(recipe)}, f"Wrote {recipe}")
+
+
+@app.command()
+def init(
+    source: Annotated[str, typer.Argument(help="A table, a glob, a folder or a URL.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path("recipe.yaml"),
+    task: Annotated[TaskName | None, typer.Option(help="By default conversation or diffusion, as fits.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it is there.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Look at a table or folder and write a commented recipe for it."""
+    with command(as_json) as show:
+        from mm_assets.starters.init import write_recipe
+
+        written = write_recipe(source, output, task.value if task else None, force)
+        show({"recipe": str(output), "rows": written.guess.rows, **written.recipe.public()}, texts.init_text(written))
+
+
+@app.command()
+def build(
+    recipe: RecipePath,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="A trial of the first N rows, in the folder OUTPUT-trial.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Bring the dataset up to date."""
+    with command(as_json) as show:
+        _build(recipe, limit, show)
+
+
+def _build(path: Path, limit: int | None, show: Printer) -> None:
+    from mm_assets.recipe import load_recipe
+
+    recipe = load_recipe(path)
+
+    from mm_assets.cli.progress import progress_bars
+    from mm_assets.home import remember_recipe
+    from mm_assets.orchestration.building import build
+
+    try:
+        with progress_bars():
+            result = build(recipe, limit=limit)
+    finally:
+        remember_recipe(path)
+    show(result.to_json(), texts.build_text(result))
+
+
+@app.command()
+def plan(recipe: RecipePath, as_json: Json = False) -> None:
+    """Say what build would do and why. Writes nothing, loads no model."""
+    with command(as_json) as show:
+        from mm_assets.stages.status import status
+
+        found = status(recipe)
+        show(dataclasses.asdict(found), texts.plan_text(found))
+
+
+@app.command()
+def verify(dataset: DatasetPath, as_json: Json = False) -> None:
+    """Read a published dataset back and check all of it."""
+    with command(as_json) as show:
+        from mm_assets.shards.verify import verify
+
+        found = verify(dataset)
+        show({"ok": not found.problems, **dataclasses.asdict(found)}, texts.verify_text(found))
+    if found.problems:
+        raise typer.Exit(1)
+
+
+@app.command()
+def pin(dataset: DatasetPath, as_json: Json = False) -> None:
+    """Keep this version until it is unpinned, and print its fixed path."""
+    _pin(dataset, True, as_json)
+
+
+@app.command()
+def unpin(dataset: DatasetPath, as_json: Json = False) -> None:
+    """Let a pinned version be removed like any other."""
+    _pin(dataset, False, as_json)
+
+
+def _pin(path: str, pinned: bool, as_json: bool) -> None:
+    with command(as_json) as show:
+        from mm_assets.stages.versions import set_pinned
+
+        dataset = set_pinned(path, pinned)
+        show({"path": dataset.path, "version": dataset.manifest.version, "pinned": pinned}, dataset.path)
+
+
+@app.command()
+def ui(
+    recipes: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[RECIPE...]", help="By default those built here, and those in recipes/ and here."),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The UI has no login, so it listens on loopback.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", "-p")] = 3000,
+) -> None:
+    """Dagster's UI and daemon, with the history of command-line builds."""
+    with command():
+        from mm_assets.orchestration.serving import serve
+
+        serve(recipes or [], host, port)

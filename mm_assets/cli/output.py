@@ -1,0 +1,74 @@
+"""What every command prints, and how it ends. Results go to standard output; all else to standard error."""
+
+from __future__ import annotations
+
+import errno
+import json
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+
+from mm_assets.errors import BuildError, MMAssetsError
+
+_CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_INTERRUPTED = 130
+
+Printer = Callable[[Mapping[str, Any], str], None]
+"""Takes a result as data and as text, and prints the one that was asked for."""
+
+
+def printable(text: str) -> str:
+    """A key or a caption must not steer the terminal."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match.group()):02x}", text)
+
+
+def tell(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def command(as_json: bool = False) -> Iterator[Printer]:
+    """Turn errors into a message and an exit status, and keep the prints of hooks and libraries out of the result."""
+    stdout = sys.stdout
+
+    def show(data: Mapping[str, Any], text: str) -> None:
+        print(json.dumps(data, default=str) if as_json else printable(text), file=stdout, flush=True)
+
+    def fail(message: str, status: int) -> typer.Exit:
+        tell(f"error: {message}")
+        if as_json:
+            show({"error": message}, "")
+        return typer.Exit(status)
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield show
+    except MMAssetsError as error:
+        raise fail(str(error), error.exit_status) from None
+    except KeyboardInterrupt:
+        raise fail("Interrupted. Finished work is kept: run the command again to go on.", _INTERRUPTED) from None
+    except Exception as error:
+        if explained := _explained(error):
+            raise fail(explained, BuildError.exit_status) from None
+        raise
+
+
+def _explained(error: BaseException | None) -> str | None:
+    """A message for a failure of the machine, wherever in the chain of causes it is."""
+    seen = set()
+    # Dagster raises a step's error from its own wrapper of it, which makes the chain a ring.
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        code = getattr(error, "errno", None)
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "database or disk is full" in str(error):
+            return f"The disk is full ({error}). Free some space and run the command again; finished work is kept."
+        if code in (errno.EACCES, errno.EROFS, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EIO):
+            return f"Cannot read or write a file ({error}). Check the path and its permissions."
+        error = error.__cause__ or error.__context__
+    return None

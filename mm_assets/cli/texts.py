@@ -1,0 +1,87 @@
+"""The commands' results as text for a person."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from mm_assets.words import counted, readable_size
+
+if TYPE_CHECKING:
+    from mm_assets.shards.verify import Verification
+    from mm_assets.stages.status import Status
+    from mm_assets.stages.summary import BuildResult
+    from mm_assets.starters.init import Initialised
+
+_SHOWN_PROBLEMS = 30
+
+
+def build_text(result: BuildResult) -> str:
+    lines = [
+        f"Packed {result.packed:,} of {counted(result.rows, 'row')} as {counted(result.samples, 'sample')} "
+        f"in {counted(result.shards, 'shard')}.",
+        f"Set aside: {counted(result.rejected, 'row')}, listed in rejects.parquet."
+        if result.rejected
+        else "Set aside: none.",
+    ]
+    for reason, count in sorted(result.rejected_by_reason.items(), key=lambda item: -item[1]):
+        key, detail = result.rejected_examples[reason]
+        lines.append(f"  {count:,} {reason}, such as {key[:200]}: {detail}")
+    if result.truncated:
+        lines.append(f"Cut at text_encoder.max_tokens: {counted(result.truncated, 'caption')}.")
+    if result.longest_sequence:
+        lines.append(
+            f"Longest sequence: {result.longest_sequence:,} tokens; a trainer with a lower seq_length skips it."
+        )
+    lines.append(
+        f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
+        f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s."
+    )
+    if result.time:
+        spent = ", ".join(f"{activity} {seconds:.1f} s" for activity, seconds in result.time.items())
+        busy = (
+            "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of their time."
+        )
+        lines += [f"Time: {spent}.{busy}", f"  {result.advice}"]
+    return "\n".join([*lines, f"Version {result.version}: {result.path}"])
+
+
+def plan_text(status: Status) -> str:
+    lines = [f"{counted(status.rows, 'row')} in {counted(status.shards, 'shard')}."]
+    if status.up_to_date:
+        lines.append("Up to date: a build would do nothing.")
+    else:
+        lines += [
+            f"A build would encode {counted(status.texts_to_encode, 'text')} and {status.media_to_encode:,} media, "
+            f"in {counted(len(status.pending), 'shard')}:",
+            *(f"  {reason}" for reason in status.reasons),
+        ]
+    size = f"Size to expect, with work/: {readable_size(status.estimated_bytes)}"
+    if status.bytes_to_write:
+        size += f"; {readable_size(status.bytes_to_write)} to write"
+    if status.free_bytes is not None:
+        size += f"; {readable_size(status.free_bytes)} free"
+        if status.bytes_to_write > status.free_bytes:
+            size += ", which is too little: a build would be refused"
+    return "\n".join([*lines, f"{size}."])
+
+
+def verify_text(found: Verification) -> str:
+    if not found.problems:
+        return (
+            f"Version {found.version} is whole: {counted(found.samples, 'sample')} in "
+            f"{counted(found.shards, 'shard')} read back and checked.\n{found.path}"
+        )
+    shown = (f"  {problem}" for problem in itertools.islice(found.problems, _SHOWN_PROBLEMS))
+    heading = f"{found.path} is faulty: {counted(len(found.problems), 'problem')}."
+    return "\n".join([heading, *shown, "`mm-assets build` replaces lost and damaged files."])
+
+
+def init_text(written: Initialised) -> str:
+    recipe, source = written.recipe, written.recipe.source
+    guessed = "" if recipe.task == "conversation" else f"media {source.media!r}, caption {source.caption!r}, "
+    return (
+        f"Wrote {written.path} for {counted(written.guess.rows, 'row')}: task {recipe.task}, {guessed}"
+        f"key {repr(source.key) if source.key else 'by default'}, validation {recipe.validation:g}.\n"
+        f"Check it, then run: mm-assets build {written.path}"
+    )

@@ -1,0 +1,99 @@
+"""A whole build in this process: the jobs that the sensors would launch, one after another."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import dagster as dg
+
+from mm_assets.errors import BuildError
+from mm_assets.orchestration.factory import build_definitions
+from mm_assets.orchestration.instance import open_instance
+from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, Names
+from mm_assets.orchestration.resources import as_model, recipe_resources
+from mm_assets.orchestration.runs import ShardRange, close_dead_runs, shard_ranges, this_process
+from mm_assets.recipe import Recipe, RecipeLike, as_recipe
+from mm_assets.stages.dataset import is_published
+from mm_assets.stages.ledger import Ledger
+from mm_assets.stages.plan import recipe_models
+from mm_assets.stages.plans import require_plan
+from mm_assets.stages.progress import listeners, listening
+from mm_assets.stages.running import BUILD_LOCK, output_of
+from mm_assets.stages.status import check_recipe
+from mm_assets.stages.summary import BuildResult, Tally
+from mm_assets.storage import LockHeld, Storage
+
+# A run costs about as much as passing over this many shards that are up to date.
+_GAP = 4
+_QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+def build(
+    recipe: RecipeLike,
+    *,
+    resources: Mapping[str, Any] | None = None,
+    instance: dg.DagsterInstance | None = None,
+    limit: int | None = None,
+) -> BuildResult:
+    """Bring the recipe's dataset up to date. Raises an `MMAssetsError` that names the cause and the fix.
+
+    `resources` are those of `build_definitions`. The history goes to `instance`; by default to that in
+    `$DAGSTER_HOME`, or else in `.dagster/`. `limit` makes a trial of so many rows, beside the output.
+    """
+    start, recipe, tally = time.perf_counter(), as_recipe(recipe), Tally()
+    if limit is not None:
+        recipe = recipe.trial(limit)
+    names, storage = Names(recipe), output_of(recipe)
+    chosen = recipe_resources(recipe, resources or {})
+    check_recipe(
+        recipe, {role: as_model(recipe, chosen[names.of(f"{role}_encoder")]) for role in recipe_models(recipe)}
+    )
+    with ExitStack() as held:
+        held.enter_context(listening(tally))
+        held.enter_context(_only_build(storage))
+        instance = instance or held.enter_context(open_instance())
+        close_dead_runs(instance)
+        run = _Launcher(recipe, build_definitions(recipe, resources), instance)
+
+        run("build")
+        order = instance.get_dynamic_partitions(names.of("shards"))
+        for shards in shard_ranges(order, tally.pending, sys.maxsize, _GAP):
+            run("build_shards", shards)
+        plan = require_plan(storage)
+        due = tally.pending or not is_published(recipe, storage, plan, Ledger(storage, plan).states())
+        if due and not run("publish").get_asset_materialization_events():
+            raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")
+        return tally.result(storage, time.perf_counter() - start)
+
+
+@contextmanager
+def _only_build(storage: Storage) -> Iterator[None]:
+    with ExitStack() as held:
+        try:
+            held.enter_context(storage.lock(BUILD_LOCK, wait=False))
+        except LockHeld:
+            for listener in listeners():
+                listener.note(f"Waiting for another build of {storage.url()} to finish.")
+            held.enter_context(storage.lock(BUILD_LOCK))
+        yield
+
+
+class _Launcher:
+    def __init__(self, recipe: Recipe, definitions: dg.Definitions, instance: dg.DagsterInstance) -> None:
+        self._names, self._definitions, self._instance = Names(recipe), definitions, instance
+
+    def __call__(self, job: str, shards: ShardRange | None = None) -> dg.ExecuteInProcessResult:
+        tags = {DRIVER_TAG: "command line", PROCESS_TAG: this_process(), **(shards.tags if shards else {})}
+        try:
+            result = self._definitions.resolve_job_def(self._names.of(job)).execute_in_process(
+                _QUIET, self._instance, tags=tags, asset_selection=shards.selection(self._names) if shards else None
+            )
+        except dg.DagsterExecutionInterruptedError:
+            raise KeyboardInterrupt from None
+        if not result.success:
+            raise BuildError(f"Dagster's run {result.run_id} was stopped. Build again to go on from where it was.")
+        return result

@@ -1,0 +1,87 @@
+"""The checks on each shard, judged from its receipt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import dagster as dg
+
+from mm_assets.orchestration.metadata import table
+from mm_assets.recipe import Recipe
+from mm_assets.stages.dataset import beyond_max_rejected
+from mm_assets.stages.plans import Plan
+from mm_assets.stages.receipts import Receipt
+from mm_assets.stages.stage import PACKED
+
+_NUMERIC_FAULTS = ("non_finite", "out_of_range")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    description: str
+    is_error: bool = False
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def severity(self) -> dg.AssetCheckSeverity:
+        return dg.AssetCheckSeverity.ERROR if self.is_error else dg.AssetCheckSeverity.WARN
+
+
+@dataclass(frozen=True)
+class ShardCheck:
+    name: str
+    stage: str
+    description: str
+    judge: Callable[[Recipe, Plan, Receipt], Verdict]
+
+    def evaluation(self, asset: dg.AssetKey, shard: str, verdict: Verdict) -> dg.AssetCheckEvaluation:
+        return dg.AssetCheckEvaluation(
+            asset,
+            self.name,
+            verdict.passed,
+            verdict.metadata,
+            severity=verdict.severity,
+            description=verdict.description,
+            partition=shard,
+        )
+
+
+def _finite(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
+    count = sum(receipt.rejected.get(reason, 0) for reason in _NUMERIC_FAULTS)
+    if not count:
+        return Verdict(True, "Every value is finite and in range.", metadata={"set_aside": 0})
+    faults = [example for example in receipt.examples if example[1] in _NUMERIC_FAULTS]
+    # A description is Markdown, so the keys go where they stay text.
+    shown = {
+        "set_aside": count,
+        "keys": dg.MetadataValue.text(", ".join(key for key, _, _ in faults)),
+        "rejects": table(("key", "reason", "detail"), faults),
+    }
+    if beyond_max_rejected(recipe, plan, receipt.stage):
+        return Verdict(
+            False, f"{count} set aside. The dataset is above max_rejected and will not be published.", True, shown
+        )
+    return Verdict(False, f"{count} set aside, and not packed.", metadata=shown)
+
+
+def _readable(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
+    written, read = receipt.facts["samples"], receipt.facts["read_back"]
+    return Verdict(read == written, f"{read} of {written} samples read back.", True, {"samples": read})
+
+
+UP_TO_DATE = ShardCheck(
+    "shard_up_to_date",
+    PACKED,
+    "Warns from the moment that `plan` finds a built shard out of date until it is built again.",
+    lambda recipe, plan, receipt: Verdict(True, "It matches the plan."),
+)
+
+SHARD_CHECKS = [
+    ShardCheck("embeddings_finite", "text_embeddings", "No NaN or Inf, and nothing that overflows fp16.", _finite),
+    ShardCheck("latents_finite", "video_latents", "No NaN or Inf, and no magnitude above 1e3.", _finite),
+    ShardCheck("shard_readable", PACKED, "The tar is read back as a WebDataset, and its samples counted.", _readable),
+    UP_TO_DATE,
+]

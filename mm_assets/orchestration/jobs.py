@@ -1,0 +1,40 @@
+"""The three jobs of a recipe, which the command line and the sensors both run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from mm_assets.orchestration.names import RECIPE_TAG, Names
+from mm_assets.recipe import Recipe
+from mm_assets.stages.tasks import TASKS
+
+
+@dataclass(frozen=True)
+class Jobs:
+    plan: Any
+    shards: Any
+    publish: Any
+
+
+def recipe_jobs(recipe: Recipe, run_tags: Mapping[str, Any]) -> Jobs:
+    names = Names(recipe)
+
+    def job(name: str, description: str, *assets: str) -> Any:
+        # A process for each step would import torch and load its model again, and save nothing.
+        return dg.define_asset_job(
+            names.of(name),
+            selection=[names.asset(asset) for asset in assets],
+            description=description,
+            executor_def=dg.in_process_executor,
+            run_tags={**run_tags, RECIPE_TAG: recipe.name},
+        )
+
+    return Jobs(
+        plan=job("build", "Plans. The finishing sensor then builds what is out of date, and publishes.", "plan"),
+        shards=job("build_shards", "Brings a range of shards up to date.", *TASKS[recipe.task]),
+        publish=job("publish", "Publishes a version, if every shard matches the plan.", "dataset"),
+    )

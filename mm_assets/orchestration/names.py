@@ -1,0 +1,41 @@
+"""The names that one recipe takes in Dagster. Each carries the recipe's, so they merge into a team's own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import dagster as dg
+
+from mm_assets.recipe import Recipe
+from mm_assets.stages.tasks import TASKS
+
+RECIPE_TAG = "mm_assets/recipe"
+PLAN_TAG = "mm_assets/plan"
+"""On the runs that finish a plan: its token."""
+DRIVER_TAG = "mm_assets/driver"
+"""On the runs of `mm-assets build`, which finishes its plan by itself."""
+PROCESS_TAG = "mm_assets/process"
+
+
+@dataclass(frozen=True)
+class Names:
+    recipe: Recipe
+
+    def of(self, thing: str) -> str:
+        """For an op, job, resource, sensor or schedule."""
+        return f"{self.group}_{thing}"
+
+    @property
+    def group(self) -> str:
+        return self.recipe.name.replace("-", "_")
+
+    def asset(self, name: str) -> dg.AssetKey:
+        return dg.AssetKey([self.recipe.name, name])
+
+    @property
+    def assets(self) -> set[dg.AssetKey]:
+        return {self.asset(name) for name in ("plan", *TASKS[self.recipe.task], "dataset")}
+
+    @property
+    def partitions(self) -> dg.DynamicPartitionsDefinition:
+        return dg.DynamicPartitionsDefinition(name=self.of("shards"))

@@ -1,0 +1,99 @@
+"""Dagster's runs of a recipe: which to launch for the shards that are out of date, and which are still alive."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import dagster as dg
+import psutil
+
+from mm_assets.orchestration import internals
+from mm_assets.orchestration.names import PROCESS_TAG, RECIPE_TAG, Names
+
+SHARDS_PER_RUN = 64
+
+_UNFINISHED = [
+    dg.DagsterRunStatus.QUEUED,
+    dg.DagsterRunStatus.NOT_STARTED,
+    dg.DagsterRunStatus.STARTING,
+    dg.DagsterRunStatus.STARTED,
+    dg.DagsterRunStatus.CANCELING,
+]
+
+
+@dataclass
+class ShardRange:
+    first: str
+    last: str
+    stages: set[str]
+    due: int = 1
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return {internals.RANGE_START_TAG: self.first, internals.RANGE_END_TAG: self.last}
+
+    def selection(self, names: Names) -> list[dg.AssetKey]:
+        return [names.asset(stage) for stage in sorted(self.stages)]
+
+
+def shard_ranges(order: Sequence[str], due: Mapping[str, Collection[str]], most: int, gap: int) -> list[ShardRange]:
+    """Cover the `due` stages of each shard. A range follows `order`, which is that of the partitions' insertion.
+
+    It holds at `most` so many due shards, and passes over up to `gap` others where that is cheaper than a new run.
+    """
+    ranges: list[ShardRange] = []
+    previous = 0
+    for position, shard in enumerate(order):
+        if shard not in due:
+            continue
+        if ranges and position - previous <= gap + 1 and ranges[-1].due < most:
+            ranges[-1].last, ranges[-1].due = shard, ranges[-1].due + 1
+            ranges[-1].stages.update(due[shard])
+        else:
+            ranges.append(ShardRange(shard, shard, set(due[shard])))
+        previous = position
+    return ranges
+
+
+def this_process() -> str:
+    process = psutil.Process()
+    return f"{socket.gethostname()} {process.pid} {process.create_time():.0f}"
+
+
+def mark_process(context: dg.AssetExecutionContext) -> None:
+    """Where the step's process is the run's, say which it is, so that its death can be noticed."""
+    if PROCESS_TAG not in context.run.tags and context.job_def.executor_def.name == "in_process":
+        context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
+
+
+def _has_died(process: str) -> bool:
+    host, pid, started = process.rsplit(" ", 2)
+    if host != socket.gethostname():
+        return False
+    try:
+        found = psutil.Process(int(pid))
+        return found.status() == psutil.STATUS_ZOMBIE or abs(found.create_time() - float(started)) > 5
+    except psutil.NoSuchProcess:
+        return True
+
+
+def close_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
+    """Fail the runs whose process was killed, which would keep their pool slots; returns the unfinished others."""
+    alive = []
+    for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED)):
+        if PROCESS_TAG in run.tags and _has_died(run.tags[PROCESS_TAG]):
+            internals.free_slots(instance, run.run_id)
+            instance.report_run_failed(run, "Its process was killed. The next build finishes its work.")
+        else:
+            alive.append(run)
+    return alive
+
+
+def is_running(instance: dg.DagsterInstance, names: Names) -> bool:
+    """Whether any run or backfill of the recipe's assets is under way, whoever launched it."""
+    runs, assets = close_dead_runs(instance), names.assets
+    if any(run.tags.get(RECIPE_TAG) == names.recipe.name or assets & set(run.asset_selection or ()) for run in runs):
+        return True
+    return bool(assets & internals.assets_in_backfills(instance))

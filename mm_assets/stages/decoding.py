@@ -1,0 +1,67 @@
+"""What the stages ask of the decoder processes. Those import this module, so it stays light."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mm_assets.errors import BadSample
+from mm_assets.grid import Grid
+from mm_assets.media.decode import Clip, decode
+from mm_assets.media.jpeg import Picture, make_picture
+from mm_assets.media.probe import Probe, check_decodes, probe
+from mm_assets.recipe.model import Limits, Media
+
+Span = tuple[float, float | None] | None
+
+
+@dataclass(frozen=True)
+class Input:
+    content: Path | bytes
+    digest: str
+
+    def confirm(self) -> None:
+        """A result is stored under its media's digest, so it must not come from a file that has changed since."""
+        if isinstance(self.content, Path):
+            try:
+                same = file_digest(self.content) == self.digest
+            except OSError:
+                same = False
+            if not same:
+                raise BadSample("missing", "The file changed during the build; the next one reads it anew.", False)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb", buffering=0) as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def clips_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, Clip | BadSample]]:
+    media, settings, grid, limits, spans = job
+    yield from decode(media.content, settings, grid, limits, spans)
+    media.confirm()
+
+
+def picture_of(job: tuple[list[Input], Media, Limits]) -> Iterator[Picture]:
+    inputs, settings, limits = job
+    try:
+        picture = make_picture(inputs[0].content, settings, limits, *(hint.content for hint in inputs[1:]))
+    finally:
+        for media in inputs:
+            media.confirm()
+    yield picture
+
+
+def checked(job: tuple[Input, Limits]) -> Iterator[Probe]:
+    media, limits = job
+    try:
+        found = check_decodes(media.content, limits)
+    finally:
+        media.confirm()
+    yield found
+
+
+def probed(job: tuple[Path | bytes, Limits]) -> Iterator[Probe]:
+    yield probe(*job)

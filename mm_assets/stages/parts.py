@@ -1,0 +1,183 @@
+"""Parts: the immutable Arrow files in which a stage keeps one shard's results, by fingerprint.
+
+Each record batch holds one entry, so a part is written as a stream and read by range. The last batch repeats
+every entry without its data, and is the directory.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import pyarrow as pa
+
+from mm_assets.errors import BadSample, BuildError
+from mm_assets.storage import Storage, StoredFile, recording
+
+_SCHEMA = pa.schema(
+    [
+        ("fingerprint", pa.string()),
+        ("piece", pa.int32()),
+        ("meta", pa.string()),
+        ("sha256", pa.string()),
+        ("data", pa.large_binary()),
+    ]
+)
+
+
+class DamagedPart(BuildError):
+    def __init__(self, storage: Storage, path: str) -> None:
+        super().__init__(f"{storage.url(path)} is lost or damaged. Build again: it will be made anew.")
+        self.path = path
+
+    def __reduce__(self) -> tuple[type[BuildError], tuple[str]]:
+        return BuildError, (str(self),)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One result. An input that gives several, such as a long video's windows, has an entry for each `piece`."""
+
+    fingerprint: str
+    meta: dict[str, Any] = field(default_factory=dict)
+    data: bytes = b""
+    piece: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """An entry as the directory has it."""
+
+    batch: int
+    piece: int
+    meta: dict[str, Any]
+    sha256: str
+
+
+Directory = dict[str, list[Slot]]
+
+
+def refusal(fingerprint: str, fault: BadSample, piece: int = 0) -> Entry:
+    """The entry that remembers why an input cannot be used."""
+    return Entry(fingerprint, {"reason": fault.reason, "detail": fault.detail, "lasting": fault.lasting}, piece=piece)
+
+
+def fault_in(slots: Sequence[Slot]) -> BadSample | None:
+    meta = next((slot.meta for slot in slots if "reason" in slot.meta), None)
+    return None if meta is None else BadSample(meta["reason"], meta["detail"], meta["lasting"])
+
+
+class PartWriter:
+    """Writes a part, which exists only once `finish` has returned."""
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self._storage, self._path = storage, path
+        self._open = ExitStack()
+        self._writer: pa.ipc.RecordBatchFileWriter | None = None
+        self._listed: list[tuple[str, int, str, str]] = []
+        self.directory: Directory = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.__exit__(*error)
+
+    def add(self, entry: Entry) -> None:
+        sha256 = hashlib.sha256(entry.data).hexdigest()
+        slots = self.directory.setdefault(entry.fingerprint, [])
+        slots.append(Slot(len(self._listed), entry.piece, entry.meta, sha256))
+        slots.sort(key=lambda slot: slot.piece)
+        self._listed.append((entry.fingerprint, entry.piece, json.dumps(entry.meta, sort_keys=True), sha256))
+        self._write(self._listed[-1:], [entry.data])
+
+    def finish(self) -> StoredFile:
+        self._write(self._listed, [None] * len(self._listed)).close()
+        self._open.close()
+        return self._stream.stored
+
+    def _write(
+        self, listed: Sequence[tuple[object, ...]], data: Sequence[bytes | None]
+    ) -> pa.ipc.RecordBatchFileWriter:
+        if self._writer is None:
+            self._stream = self._open.enter_context(recording(self._storage, self._path))
+            self._writer = pa.ipc.new_file(self._stream, _SCHEMA)
+        columns = [*([entry[column] for entry in listed] for column in range(4)), data]
+        arrays = [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=True)]
+        self._writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA))
+        return self._writer
+
+
+class Part:
+    """A part, open for reading. Raises `DamagedPart`, never hands out data that differs from what was written."""
+
+    def __init__(self, storage: Storage, path: str) -> None:
+        self._storage, self.path = storage, path
+        try:
+            self._stream = storage.open(path)
+        except FileNotFoundError:
+            raise DamagedPart(storage, path) from None
+        try:
+            self._reader = pa.ipc.open_file(self._stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+            listing = self._reader.get_batch(self._reader.num_record_batches - 1)
+            listing.validate(full=True)
+            self._listed = [listing.column(column).to_pylist() for column in range(4)]
+        except (ValueError, OSError) as error:
+            self.close()
+            raise self._damage(error) from None
+        self._batches: dict[str, list[int]] = {}
+        for batch, fingerprint in enumerate(self._listed[0]):
+            self._batches.setdefault(fingerprint, []).append(batch)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def fingerprints(self) -> list[str]:
+        return list(self._batches)
+
+    def slots(self, fingerprint: str) -> list[Slot]:
+        """The pieces of one result, in order; none if the part does not hold it."""
+        _, pieces, metas, digests = self._listed
+        try:
+            slots = [Slot(i, pieces[i], json.loads(metas[i]), digests[i]) for i in self._batches.get(fingerprint, [])]
+        except ValueError as error:
+            raise self._damage(error) from None
+        return sorted(slots, key=lambda slot: slot.piece)
+
+    def read(self, slot: Slot) -> bytes:
+        try:
+            column = self._reader.get_batch(slot.batch).column(4)
+            column.validate(full=True)
+            data: bytes = column[0].as_py() or b""
+        except (ValueError, OSError) as error:
+            raise self._damage(error) from None
+        if hashlib.sha256(data).hexdigest() != slot.sha256:
+            raise DamagedPart(self._storage, self.path)
+        return data
+
+    def require(self, fingerprint: str) -> list[Slot]:
+        """The pieces of a result that the part's receipt vouches for."""
+        if slots := self.slots(fingerprint):
+            return slots
+        raise DamagedPart(self._storage, self.path)
+
+    def only(self, fingerprint: str) -> tuple[dict[str, Any], bytes]:
+        """The meta and data of a result that has one piece."""
+        (slot,) = self.require(fingerprint)
+        return slot.meta, self.read(slot)
+
+    def _damage(self, error: Exception) -> Exception:
+        # Arrow reports a malformed file as a bare OSError. Any other is the storage failing, and no damage.
+        if isinstance(error, OSError) and (error.errno is not None or type(error) is not OSError):
+            return error
+        return DamagedPart(self._storage, self.path)

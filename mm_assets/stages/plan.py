@@ -1,0 +1,232 @@
+"""`plan`: the source read once, and each row given a key and a shard."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from mm_assets.encoders.identity import Identity
+from mm_assets.encoders.models import Model, TextModel, VideoModel
+from mm_assets.errors import DatasetError
+from mm_assets.fingerprints import fingerprint, hash64
+from mm_assets.media.geometry import check_settings
+from mm_assets.recipe import Recipe
+from mm_assets.shards.dataset import Dataset
+from mm_assets.sources.rows import source_signature
+from mm_assets.stages.assignment import Assignment, assign
+from mm_assets.stages.cache import Holders
+from mm_assets.stages.documents import across, new_stem, write_document, write_table
+from mm_assets.stages.ledger import version_manifest
+from mm_assets.stages.parts import Entry, PartWriter
+from mm_assets.stages.plans import (
+    PLACE,
+    PLAN_FOLDER,
+    PLAN_PATH,
+    CacheIndex,
+    Plan,
+    PlannedShard,
+    Role,
+    read_array,
+    read_plan,
+    write_array,
+)
+from mm_assets.stages.rows import Row, load_rows, write_rows
+from mm_assets.stages.scanning import Scan
+from mm_assets.stages.tasks import TASKS
+from mm_assets.storage import Storage, StoredFile, confirmed
+
+Models = Mapping[Role, Model[Any]]
+
+REJECTS = pa.schema([("key", pa.string()), ("row", pa.int64()), ("reason", pa.string()), ("detail", pa.string())])
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan that is not stored yet. Only the files that it shares with the previous one are there."""
+
+    storage: Storage
+    plan: Plan
+    previous: Plan | None
+    scan: Scan | None
+    """None where the source is known to be unchanged without reading it."""
+    members: dict[str, npt.NDArray[np.intp]]
+
+    def rows(self, shard: str, most: int | None = None) -> list[Row]:
+        if self.scan is None:
+            return load_rows(self.storage, self.plan.by_name[shard].files["rows"])[:most]
+        return [self.scan.row(number) for number in self.members[shard][:most].tolist()]
+
+
+def recipe_models(recipe: Recipe) -> Models:
+    """The encoders that the recipe's task needs, as the recipe sets them."""
+    models: Models = {
+        "text": TextModel(recipe.text_encoder, recipe.folder),
+        "video": VideoModel(recipe.video_encoder, recipe.folder),
+    }
+    return {stage.encoder: models[stage.encoder] for stage in TASKS[recipe.task].values() if stage.encoder}
+
+
+@contextmanager
+def drafting(recipe: Recipe, storage: Storage, models: Models, dry: bool = False) -> Iterator[Draft]:
+    """Read the source and work out the plan. A `dry` draft touches no file of the output, and cannot be stored."""
+    previous = read_plan(storage)
+    identities = _identities(recipe, storage, models, previous)
+    source = _source_fingerprint(recipe)
+
+    def completed(plan: Plan) -> Plan:
+        plan = replace(plan, token=secrets.token_hex(8), name=recipe.name, models=identities, recipe=recipe.public())
+        settings = {name: fingerprint(stage.settings(recipe, plan)) for name, stage in TASKS[recipe.task].items()}
+        return replace(plan, settings=settings)
+
+    if previous and source and previous.source == source and _untouched(storage, previous.stored_files()):
+        yield Draft(storage, completed(previous), previous, None, {})
+        return
+    with tempfile.TemporaryFile(dir=None if dry else storage.scratch()) as spill:
+        scan = Scan(recipe, spill, keep_bytes=not dry)
+        members = assign(scan, recipe.validation, recipe.samples_per_shard, _assignment(recipe, storage, previous))
+        listing, rejected = hashlib.sha256(), Counter[str]()
+        for name, numbers in members.items():
+            listing.update(name.encode() + scan.ids[numbers].tobytes() + numbers.tobytes())
+        for reject in scan.rejects():
+            listing.update(fingerprint(reject).encode())
+            rejected[reject["reason"]] += 1
+        same_listing = previous and previous.listing == listing.hexdigest()
+        plan = Plan(
+            token="",
+            task=recipe.task,
+            name=recipe.name,
+            rows=len(scan),
+            samples_per_shard=recipe.samples_per_shard,
+            shards=across(storage, lambda name: _shard(storage, name, scan, members[name], previous), members),
+            rejected=dict(rejected),
+            column_types=scan.column_types,
+            several_captions=scan.several_captions,
+            fetches=scan.fetches,
+            listing=listing.hexdigest(),
+            source=None if scan.watches_files else source,
+            models={},
+            settings={},
+            recipe={},
+            files=_still_whole(storage, previous.files) if previous and same_listing else {},
+            caches={},
+        )
+        yield Draft(storage, completed(plan), previous, scan, members)
+
+
+def store_plan(draft: Draft) -> Plan:
+    """Write what the draft lacks, then the plan itself. The caller holds the plan's lock."""
+    storage, plan, scan = draft.storage, draft.plan, draft.scan
+    if scan is not None:
+        shards = [shard if shard.files else _write_shard(draft, scan, shard) for shard in plan.shards]
+        plan = replace(plan, shards=shards, files=plan.files or _write_listing(draft, scan))
+    plan = replace(plan, caches=_caches(storage, plan, draft.previous))
+    write_document(storage, PLAN_PATH, plan)
+    return plan
+
+
+def _identities(recipe: Recipe, storage: Storage, models: Models, previous: Plan | None) -> dict[Role, dict[str, Any]]:
+    # A hub model stays at the commit of the first build, which the manifest still knows if `work/` is lost.
+    manifest = None if previous else version_manifest(storage, storage.current())
+    known: Mapping[Any, dict[str, Any]] = previous.models if previous else manifest.models if manifest else {}
+    identities = {}
+    for role, model in models.items():
+        identity = model.identify(Identity.from_json(known[role]) if role in known else None)
+        if identity.grid:
+            check_settings(recipe.media, identity.grid)
+        identities[role] = identity.to_json()
+    return identities
+
+
+def _source_fingerprint(recipe: Recipe) -> str | None:
+    # A transform may read anything, and a web server need not say when a file changed.
+    if recipe.source.transform or recipe.source.path.startswith(("http://", "https://")):
+        return None
+    reading = recipe.model_dump(include={"task", "source", "samples_per_shard", "validation", "filters", "captions"})
+    return fingerprint(source_signature(recipe), reading, recipe.limits.caption_characters)
+
+
+def _untouched(storage: Storage, files: list[StoredFile]) -> bool:
+    return across(storage, lambda file: confirmed(storage, file), files) == files
+
+
+def _still_whole(storage: Storage, files: dict[str, StoredFile]) -> dict[str, StoredFile]:
+    """All of `files`, or none."""
+    found = {role: whole for role, file in files.items() if (whole := confirmed(storage, file))}
+    return found if len(found) == len(files) else {}
+
+
+def _shard(storage: Storage, name: str, scan: Scan, numbers: npt.NDArray[np.intp], plan: Plan | None) -> PlannedShard:
+    digest = hashlib.sha256(scan.ids[numbers].tobytes() + scan.contents[numbers].tobytes()).hexdigest()[:32]
+    old = plan.by_name.get(name) if plan else None
+    files = _still_whole(storage, old.files) if old and old.digest == digest else {}
+    return PlannedShard(name, len(numbers), digest, files)
+
+
+def _assignment(recipe: Recipe, storage: Storage, previous: Plan | None) -> Assignment | None:
+    """Where the rows were: by the previous plan or, if that is lost, by the published index."""
+    if previous and confirmed(storage, previous.files["places"]):
+        if previous.samples_per_shard != recipe.samples_per_shard:
+            return None
+        places = read_array(storage, previous.files["places"])
+        return Assignment(list(previous.by_name), places["id"].copy(), places["shard"].copy())
+    manifest = version_manifest(storage, storage.current())
+    if manifest is None or manifest.recipe.get("samples_per_shard") != recipe.samples_per_shard:
+        return None
+    try:
+        index = Dataset(storage.url(f"versions/{manifest.version}")).index(["key", "shard"])
+    except DatasetError:
+        return None
+    positions = {shard.name: position for position, shard in enumerate(manifest.shards)}
+    ids = np.fromiter((hash64(key.as_py()) for key in index["key"]), np.uint64)
+    shards = np.fromiter((positions[name.as_py()] for name in index["shard"]), np.int32)
+    order = np.argsort(ids)
+    return Assignment([name.removesuffix(".tar") for name in positions], ids[order], shards[order])
+
+
+def _write_shard(draft: Draft, scan: Scan, shard: PlannedShard) -> PlannedShard:
+    stem, rows = f"{new_stem(PLAN_FOLDER)}.{shard.name}", draft.rows(shard.name)
+    files = {"rows": write_rows(draft.storage, f"{stem}.parquet", rows)}
+    if any(not ref.typed for row in rows for ref in row.media):
+        with PartWriter(draft.storage, f"{stem}.arrow") as writer:
+            for number in draft.members[shard.name].tolist():
+                for digest, content in scan.embedded(number):
+                    if digest not in writer.directory:
+                        writer.add(Entry(digest, data=content))
+            files["media"] = writer.finish()
+    return replace(shard, files=files)
+
+
+def _write_listing(draft: Draft, scan: Scan) -> dict[str, StoredFile]:
+    rows = np.concatenate([np.empty(0, np.intp), *draft.members.values()])
+    shards = np.repeat(np.arange(len(draft.members), dtype=np.int32), [shard.rows for shard in draft.plan.shards])
+    order = np.argsort(scan.ids[rows], kind="stable")
+    places = np.empty(len(rows), PLACE)
+    places["row"], places["shard"] = rows[order], shards[order]
+    del rows, shards, order
+    places["id"] = scan.ids[places["row"]]
+    stem = new_stem(PLAN_FOLDER)
+    return {
+        "places": write_array(draft.storage, f"{stem}.places.npy", places),
+        "rejects": write_table(draft.storage, f"{stem}.rejects.parquet", REJECTS, scan.rejects()),
+    }
+
+
+def _caches(storage: Storage, plan: Plan, previous: Plan | None) -> dict[str, CacheIndex]:
+    if previous and previous.work == plan.work:
+        return previous.caches
+    caches = {}
+    for stage in TASKS[plan.task].values():
+        if stage.caching and (holders := Holders.survey(storage, stage.name)).parts:
+            file = write_array(storage, f"{new_stem(PLAN_FOLDER)}.{stage.name}.npy", holders.table)
+            caches[stage.name] = CacheIndex(holders.parts, file)
+    return caches

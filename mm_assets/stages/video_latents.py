@@ -1,0 +1,147 @@
+"""`video_latents`: `[C, T, H, W]` latents of videos and of images (`T` = 1)."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mm_assets.encoders.models import VideoEncoder
+from mm_assets.errors import BadSample
+from mm_assets.fingerprints import fingerprint
+from mm_assets.media.decode import Clip
+from mm_assets.media.geometry import check_settings
+from mm_assets.media.pool import shared_pool
+from mm_assets.recipe import Recipe
+from mm_assets.stages.cache import update_part
+from mm_assets.stages.decoding import Input, clips_of
+from mm_assets.stages.parts import Entry, refusal
+from mm_assets.stages.plans import Plan
+from mm_assets.stages.rows import Row
+from mm_assets.stages.stage import RAW, Caching, Conditions, Outcome, ShardRun, Stage
+
+_VERSION = 1
+_WAITING_BYTES = 1024**3
+"""Decoded frames that may wait for others of their shape."""
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    name: str
+    piece: int
+    clip: Clip
+
+
+def latent_fingerprints(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]]:
+    model = plan.identity("video").fingerprint
+    return lambda row: [fingerprint(_VERSION, model, row.media[0].digest, row.span)]
+
+
+def _conditions(recipe: Recipe) -> Conditions:
+    media = recipe.media
+    shape = media.model_dump(include={"size", "buckets", "upscale"})
+    motion = media.model_dump(include={"short_side", "frames", "min_frames", "fps", "clips", "decoder"})
+    of_still, of_clip = fingerprint(shape, media.image_short_side or media.short_side), fingerprint(shape, motion)
+
+    def conditions(meta: dict[str, Any]) -> object:
+        if "reason" in meta:
+            return of_still, of_clip
+        return of_still if meta["still"] else of_clip, meta["source"][0] * meta["source"][1] <= recipe.limits.pixels
+
+    return conditions
+
+
+def _run(run: ShardRun) -> Outcome:
+    rows, names_of = run.rows(), latent_fingerprints(run.recipe, run.plan)
+    results = update_part(run, {names_of(row)[0]: row for row in rows}, lambda missing: _encode(run, missing))
+    return results.outcome(rows, names_of)
+
+
+def _encode(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
+    recipe = run.recipe
+    grid = run.plan.identity("video").grid or run.load_encoder().grid
+    check_settings(recipe.media, grid)
+    by_file: dict[str, list[str]] = defaultdict(list)
+    for name, row in rows.items():
+        by_file[row.media[0].digest].append(name)
+    files = list(by_file.values())
+
+    def job(names: list[str]) -> Any:
+        ref = rows[names[0]].media[0]
+        return Input(run.media(ref), ref.digest), recipe.media, grid, recipe.limits, [rows[name].span for name in names]
+
+    # Decoding starts first, so that it runs while the model loads.
+    stream = shared_pool().stream(clips_of, map(job, files), recipe.limits.decode_seconds)
+    run.resources.callback(stream.close)
+    encoder: VideoEncoder = run.load_encoder()
+    for batch in _batches(_numbered(run.timed("decode", stream), files), encoder):
+        if isinstance(batch, Entry):
+            yield batch
+            continue
+        with run.timing("encode"):
+            latents = encoder.encode([item.clip.frames for item in batch])
+        for item, latent in zip(batch, latents, strict=True):
+            if isinstance(latent, BadSample):
+                yield refusal(item.name, latent, item.piece)
+                continue
+            clip = item.clip
+            meta = {
+                "shape": list(latent.bits.shape),
+                "pixels": list(clip.frames.shape[:3]),
+                "source": [clip.source_width, clip.source_height],
+                "fps": clip.fps,
+                "start": clip.start,
+                "still": clip.still,
+            }
+            yield Entry(item.name, meta, latent.bits.tobytes(), item.piece)
+
+
+def _numbered(
+    stream: Iterable[tuple[int, tuple[int, Clip | BadSample] | BadSample]], files: list[list[str]]
+) -> Iterator[_Decoded | Entry]:
+    """Each clip under its fingerprint and piece number. A fault of the whole file is one of all its rows."""
+    pieces: Counter[str] = Counter()
+    for number, item in stream:
+        names, result = (files[number], item) if isinstance(item, BadSample) else ([files[number][item[0]]], item[1])
+        for name in names:
+            piece = pieces[name]
+            pieces[name] += 1
+            yield refusal(name, result, piece) if isinstance(result, BadSample) else _Decoded(name, piece, result)
+
+
+def _batches(items: Iterable[_Decoded | Entry], encoder: VideoEncoder) -> Iterator[list[_Decoded] | Entry]:
+    """Clips of equal shape together. The batches follow from the rows' order alone, not from any timing."""
+    waiting: dict[tuple[int, int, int], list[_Decoded]] = {}
+
+    def held(shape: tuple[int, int, int]) -> int:
+        return len(waiting[shape]) * waiting[shape][0].clip.frames.nbytes
+
+    for item in items:
+        if isinstance(item, Entry):
+            yield item
+            continue
+        frames, height, width, _ = item.clip.frames.shape
+        shape = (frames, height, width)
+        waiting.setdefault(shape, []).append(item)
+        if len(waiting[shape]) >= encoder.batch_size(shape):
+            yield waiting.pop(shape)
+        elif sum(map(held, waiting)) > _WAITING_BYTES:
+            yield waiting.pop(max(waiting, key=held))
+    yield from waiting.values()
+
+
+def _settings(recipe: Recipe, plan: Plan) -> object:
+    media = recipe.media.model_dump(exclude={"quality"})
+    return _VERSION, plan.identity("video").fingerprint, media, recipe.limits.model_dump()
+
+
+VIDEO_LATENTS = Stage(
+    name="video_latents",
+    description="`[C, T, H, W]` bf16 latents of each video, and of each image with `T` = 1.",
+    follows=(RAW,),
+    settings=_settings,
+    run=_run,
+    encoder="video",
+    caching=Caching(latent_fingerprints, _conditions, "media"),
+)

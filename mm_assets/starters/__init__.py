@@ -1,0 +1,1 @@
+"""First recipes: the demo, and one guessed from a source."""

@@ -1,0 +1,131 @@
+"""A commented recipe for a source, with its columns, shard size and validation share filled in."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mm_assets.errors import UsageError
+from mm_assets.fingerprints import hash64
+from mm_assets.recipe import Recipe, make_recipe
+from mm_assets.recipe.model import Task
+from mm_assets.sources.guess import Guess, guess_source
+from mm_assets.sources.keys import media_names, naming, validation_ranks
+from mm_assets.sources.locator import Locator
+from mm_assets.sources.rows import read_rows
+from mm_assets.stages.sizes import estimate
+from mm_assets.stages.stage import PACKED
+from mm_assets.urls import is_url
+
+_SHARD_BYTES = 1e9
+_T5_SMALL_WIDTH = 512
+_VALIDATION_SHARE, _VALIDATION_ROWS = 0.02, 2000
+
+_SETTINGS = {
+    "diffusion": """\
+media:
+  short_side: 512      # the aspect ratio is kept; centre-cropped to the encoder's grid
+  frames: 33           # at most, for each video
+  # fps: 24            # sample faster clips at this rate
+text_encoder:
+  model: google-t5/t5-small   # your trainer's T5, Flan-T5 or UMT5: a hub name or a folder
+video_encoder:
+  model: dct           # needs no weights; or your trainer's Cosmos tokenizer or diffusers VAE
+layout: nemo           # or plain: safetensors, and no pickles
+""",
+    "clip": "media:\n  short_side: 512      # larger pictures are shrunk to this\n",
+    "conversation": "",
+}
+
+
+@dataclass(frozen=True)
+class Initialised:
+    path: Path
+    guess: Guess
+    recipe: Recipe
+
+
+def write_recipe(source: str, path: Path, task: Task | None = None, force: bool = False) -> Initialised:
+    if path.exists() and not force:
+        raise UsageError(f"{path} is there already. Name another file with --output, or pass --force to replace it.")
+    if task == "control":
+        raise UsageError("The hint column cannot be guessed. Use `--task clip`, then set `task` and `source.hint`.")
+    guess, folder = guess_source(source), path.absolute().parent
+    task = task or guess.task
+    columns = {} if task == "conversation" else {"media": guess.media, "caption": guess.caption}
+    typed = source if is_url(source) or os.path.isabs(source) else os.path.relpath(source, folder)
+    data = {
+        "name": _name(source),
+        "task": task,
+        "source": {"path": typed, **columns, "key": guess.key, "keep": guess.keep},
+        "output": "out" if path.stem == "recipe" else f"{path.stem}-out",
+    }
+    recipe = make_recipe(data, folder)
+    examples = [(row.texts, row.media) for row in guess.examples if not row.fault]
+    size = recipe.samples_per_shard
+    if examples:
+        size = max(1, int(float(f"{_SHARD_BYTES / estimate(recipe, examples, None, _T5_SMALL_WIDTH)[PACKED]:.2g}")))
+    recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": _validation_share(recipe, guess.rows)})
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(_text(recipe, guess), encoding="utf-8")
+    return Initialised(path, guess, recipe)
+
+
+def _name(source: str) -> str:
+    last = source.partition("?")[0].rstrip("/") if is_url(source) else os.path.abspath(source)
+    return re.sub(r"[^A-Za-z0-9]+", "_", os.path.basename(last).partition(".")[0]).strip("_")[:40] or "dataset"
+
+
+def _validation_share(recipe: Recipe, rows: int) -> float:
+    """A short decimal that puts a few usable rows into `val` and leaves some in `train`."""
+    locator, groups = Locator(recipe), array("Q")
+    for row in (row for chunk in read_rows(recipe) for row in chunk):
+        captioned = row.conversation or any(text.strip() for text in row.texts)
+        paths = (cell for cell in row.media if isinstance(cell, str))
+        if captioned and not row.fault and all(locator.signature(path) != "missing" for path in paths):
+            groups.append(hash64(naming(row, media_names(row)).group))
+    ranks = np.unique(validation_ranks(np.frombuffer(groups, np.uint64)))
+    if len(ranks) < 2:
+        return 0.0
+    # More than one, since a row may yet turn out to be unreadable.
+    wanted = max(1, min(max(3, round(_VALIDATION_SHARE * rows)), _VALIDATION_ROWS, len(ranks) // 4))
+    low, high = ranks[wanted - 1], ranks[min(2 * wanted - 1, len(ranks) - 1)]
+    shares = (math.floor(low * 10**digits + 1) / 10**digits for digits in range(2, 13))
+    return next(float(share) for share in shares if low < share <= high)
+
+
+def _quoted(value: object) -> str:
+    """JSON is YAML. Characters that YAML would take for line breaks or refuse stay escaped."""
+    readable = json.dumps(value, ensure_ascii=False)
+    return readable if readable.isprintable() else json.dumps(value)
+
+
+def _text(recipe: Recipe, guess: Guess) -> str:
+    source = recipe.source
+    lines = [
+        f"# {guess.rows:,} rows, with the columns {_quoted(guess.columns)}.",
+        "# Check the guesses below. `mm-assets plan` says what a build would do, and `mm-assets build` does it.",
+        f"name: {_quoted(recipe.name)}",
+        f"task: {recipe.task}",
+        "source:",
+        f"  path: {_quoted(source.path)}",
+    ]
+    if recipe.task != "conversation":
+        lines += [f"  media: {_quoted(source.media)}", f"  caption: {_quoted(source.caption)}"]
+    lines += [
+        f"  key: {_quoted(source.key)}" if source.key else "  # key: id          # a unique column that names each row",
+        f"  keep: {_quoted(source.keep)}" if source.keep else "  # keep: [score]    # columns copied into each sample",
+        "  # root: media      # where relative media paths start, if not beside the table",
+        f"output: {_quoted(recipe.output)}",
+        f"samples_per_shard: {recipe.samples_per_shard}   # about 1 GB a shard, with the settings below",
+        f"validation: {np.format_float_positional(recipe.validation, trim='0')}   # NeMo needs a `val` split",
+        "max_rejected: 0.25   # above this share of faulty rows, nothing is published",
+    ]
+    return "\n".join(lines) + "\n" + _SETTINGS[recipe.task]
