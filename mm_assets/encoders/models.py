@@ -13,11 +13,12 @@ from typing import Any, Protocol, TypeVar, cast
 from mm_assets.encoders import checkpoints
 from mm_assets.encoders.checkpoints import Part
 from mm_assets.encoders.dct import DctEncoder
-from mm_assets.encoders.identity import Identity, fingerprint
+from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.normalization import config_statistics, should_normalize
 from mm_assets.encoders.repositories import open_repository
 from mm_assets.encoders.results import Embedding, Latent, TextEncoder, VideoEncoder
 from mm_assets.errors import BuildError
+from mm_assets.fingerprints import fingerprint
 from mm_assets.grid import Grid
 from mm_assets.recipe.hooks import hook_file, is_hook, load_hook
 from mm_assets.recipe.model import EncoderSettings, TextEncoderSettings, VideoEncoderSettings

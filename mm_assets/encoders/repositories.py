@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from mm_assets.encoders.identity import Identity, fingerprint
+from mm_assets.encoders.identity import Identity
 from mm_assets.errors import BuildError, RecipeError
+from mm_assets.fingerprints import fingerprint
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_SECONDS = 10
