@@ -38,7 +38,10 @@ class DecordVideo:
             self._reader = decord.VideoReader(file, num_threads=1, fault_tol=1e-9)
             stamps = self._reader.get_frame_timestamp(range(len(self._reader)))[:, 0].astype(float)
             self._times: list[float] = (stamps - stamps[0]).tolist()
-            height, width, _ = self._reader[0].shape
+            height, width, channels = self._reader[0].shape
+        # It takes the padding of a narrow frame's rows for further channels, and scrambles the pixels.
+        if channels != 3:
+            raise BadSample("unreadable", f"decord misreads frames {width} pixels wide; use `decoder: pyav`.")
         if (width, height) != turn.turn(video.stored):
             raise BadSample("unreadable", "decord does not turn this video upright; use `decoder: pyav`.")
         if not video.seeks or np.any(np.diff(stamps) <= 0):

@@ -369,3 +369,13 @@ def test_sample_frames(counting, decoder, frames, expected):
 def test_a_wrong_choice_of_frames_is_a_usage_error(counting, frames):
     with pytest.raises(UsageError, match="first, middle, last"):
         sample_frames(counting, frames)
+
+
+@pytest.mark.parametrize("width", [48, 64, 72])
+def test_decord_gives_the_right_pixels_or_sets_the_video_aside(tmp_path, width):
+    path = video(tmp_path / "narrow.mp4", [quadrants(width, 32)] * 5)
+    ((_, found),) = results(path, decoder="decord", short_side=32)
+    if isinstance(found, BadSample):
+        assert width != 64 and "pyav" in found.detail
+    else:
+        assert psnr(found.frames, clip(path, short_side=32).frames) > 30

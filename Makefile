@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+BENCHMARKS ?= building encoder_rate folding downloading clip_loading loading packing scale workers kills
+
+.PHONY: demo ui test lint bench
+
+demo: .venv/product.done
+	$(BIN)/mm-assets demo
+
+ui: .venv/product.done
+	$(BIN)/mm-assets demo --no-build
+	$(BIN)/mm-assets ui
+
+lint: .venv/tests.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/mypy
+
+test: lint
+	MM_ASSETS_TEST_NUMPY1=$(CURDIR)/.venv/numpy1 $(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+
+bench: .venv/tests.done
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
+
+.venv/product.done: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) -c constraints.txt -e .
+	touch $@
+
+# NeMo, Energon 5.2 and numpy 1 judge the format in the tests. They go beside the environment, not into it.
+.venv/tests.done: .venv/product.done tests/oracles.txt
+	$(PIP) -c constraints.txt -e '.[dev]'
+	$(PIP) --upgrade --no-deps --no-compile --target .venv/oracles -r tests/oracles.txt
+	$(PIP) --upgrade --no-deps --no-compile --target .venv/numpy1 'numpy<2'
+	touch $@

@@ -1,0 +1,96 @@
+"""A build through the real Cosmos and Wan architectures, beside the bare model on tensors that are ready.
+
+The weights are random, which does not change the time. Our side is all of a build from files to a published
+version, in a process that has loaded its models; the bare side is the stock module at its best batch size.
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import time
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+
+from benchmarks.inputs import caption, clips, photographs, write_project
+from benchmarks.timing import WORK, alternate, print_ratio
+from mm_assets.compute.direct import build_directly
+from mm_assets.encoders import devices
+from mm_assets.grid import Grid
+from mm_assets.media.decode import decode
+from mm_assets.recipe import load_recipe
+from mm_assets.training import open_dataset
+
+_ARCHITECTURES = {"Cosmos": diffusers.AutoencoderKLCosmos, "Wan": diffusers.AutoencoderKLWan}
+_TOLERANCE = {"fp32": 0.004, "bf16": 0.05}
+
+
+def compare(
+    name: str, kind: str, media: list[Path], side: int, frames: int, device: torch.device, repeats: int
+) -> None:
+    folder, model = WORK / "encoder-rate", WORK / "models" / name
+    if not (model / "config.json").exists():
+        torch.manual_seed(0)
+        _ARCHITECTURES[name]().save_pretrained(model)
+    precision = "bf16" if device.type == "cuda" else "fp32"
+    path = write_project(
+        folder,
+        [(file, caption(number, (5, 30))) for number, file in enumerate(media)],
+        media={"size": [side, side], "frames": frames},
+        video_encoder={"model": str(model), "precision": precision, "normalize": False},
+    )
+    recipe, dtype = load_recipe(path), devices.DTYPES[precision]
+    stock = torch.nn.Module.to(_ARCHITECTURES[name].from_pretrained(model), device, dtype)
+    decoded = np.stack([next(decode(file, recipe.media, Grid(), recipe.limits))[1].frames for file in media])
+    ready = (torch.from_numpy(decoded).permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1).to(device, dtype)
+    latents: list[torch.Tensor] = []
+
+    @torch.inference_mode()
+    def bare(batch_size: int, count: int) -> float:
+        start = time.perf_counter()
+        latents[:] = [stock.encode(batch).latent_dist.mode() for batch in ready[:count].split(batch_size)]
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    def ours() -> float:
+        shutil.rmtree(folder / "out", ignore_errors=True)
+        return build_directly(recipe).seconds
+
+    sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= (len(media) if device.type == "cuda" else 2)]
+    bare(1, 1)
+    trials = {size: devices.if_it_fits(lambda size=size: bare(size, sizes[-1])) for size in sizes}
+    best = min((size for size in sizes if trials[size]), key=trials.get)
+    ours()
+    seconds = alternate({"ours": ours, "bare": lambda: bare(best, len(media))}, repeats)
+
+    samples, expected = open_dataset(folder / "out"), torch.cat(latents).float().cpu()
+    found = torch.stack([samples[str(file)]["latent"].float() for file in media])
+    if not (error := (found - expected).norm() / expected.norm()) <= _TOLERANCE[precision]:
+        raise SystemExit(f"The latents differ by {error:.2g}.")
+    label = f"{name}, {len(media)} {kind} of {decoded.shape[1]}×{side}², {precision} on {device}, bare batch {best}"
+    print_ratio(label, seconds, peer="bare")
+
+
+def main() -> None:
+    device = devices.choose_device("auto")
+    on_gpu = device.type == "cuda"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=list(_ARCHITECTURES), choices=list(_ARCHITECTURES))
+    parser.add_argument("--pictures", type=int, default=1000 if on_gpu else 16)
+    parser.add_argument("--clips", type=int, default=100 if on_gpu else 6)
+    parser.add_argument("--side", type=int, default=256 if on_gpu else 128)
+    parser.add_argument("--frames", type=int, default=33 if on_gpu else 9)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for name in options.models:
+        for kind, media in (("pictures", photographs(options.pictures, (1024, 768))), ("clips", clips(options.clips))):
+            if media:
+                compare(name, kind, media, options.side, options.frames, device, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
