@@ -72,7 +72,8 @@ def unchanged(rows: int, repeats: int) -> None:
 def memory(rows: int, repeats: int) -> None:
     peaks = [first_build(_project("memory", n, _TINY, True, task="clip")).peak_bytes for n in (rows // 100, rows // 10)]
     print(
-        f"Peak memory at {rows // 10:,} rows: {peaks[1] / 1e6:.0f} MB, ×{peaks[1] / peaks[0]:.2f} that at {rows // 100:,}"
+        f"Peak memory at {rows // 10:,} rows: {peaks[1] / 1e6:.0f} MB, "
+        f"×{peaks[1] / peaks[0]:.2f} that at {rows // 100:,}"
     )
 
 
@@ -114,8 +115,9 @@ def million(rows: int, repeats: int) -> None:
         pairs = list(zip(runs[command, rows], runs[command, rows // 10], strict=True))
         print(
             f"{command} after one edit, {rows:,} rows: {_spread([large.seconds for large, _ in pairs], 1)} s and "
-            f"{pairs[0][0].peak_bytes / 1e6:.0f} MB; of a tenth, time ×{_spread([a.seconds / b.seconds for a, b in pairs])}"
-            f" and memory ×{_spread([a.peak_bytes / b.peak_bytes for a, b in pairs])}"
+            f"{pairs[0][0].peak_bytes / 1e6:.0f} MB; of a tenth, "
+            f"time ×{_spread([a.seconds / b.seconds for a, b in pairs])} "
+            f"and memory ×{_spread([a.peak_bytes / b.peak_bytes for a, b in pairs])}"
         )
 
 

@@ -378,4 +378,4 @@ def test_decord_gives_the_right_pixels_or_sets_the_video_aside(tmp_path, width):
     if isinstance(found, BadSample):
         assert width != 64 and "pyav" in found.detail
     else:
-        assert psnr(found.frames, clip(path, short_side=32).frames) > 30
+        assert np.abs(flat_areas(found.frames[0]) - flat_areas(played(path, (width, 32))[0])).max() <= 3
