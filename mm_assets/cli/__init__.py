@@ -2,8 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import sys
+
 
 def main() -> None:
     from mm_assets.cli.commands import app
 
-    app(prog_name="mm-assets")
+    try:
+        app(prog_name="mm-assets")
+    except SystemExit as end:
+        # A wrong option ends the call before any command runs, and --json promises an object all the same.
+        if "--json" in sys.argv[1:] and (describe := getattr(end.__context__, "format_message", None)):
+            print(json.dumps({"error": describe()}))
+        raise

@@ -51,7 +51,8 @@ def load_hook(reference: str, folder: Path) -> Callable[..., Any]:
         sys.path.append(str(folder))
     try:
         module = _run_file(file) if file == folder / f"{name}.py" else importlib.import_module(name)
-    except Exception as error:
+    # A script's `sys.exit()` would otherwise end the build as if it had succeeded.
+    except (Exception, SystemExit) as error:
         raise RecipeError(f"Importing {file} for {reference} failed: {type(error).__name__}: {error}") from error
     hook: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(hook):

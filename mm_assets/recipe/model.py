@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import string
 from datetime import datetime
 from pathlib import Path
@@ -37,21 +38,44 @@ def _ordered(bounds: tuple[float | None, float | None]) -> tuple[float | None, f
     return bounds
 
 
-def _ratio(value: object) -> object:
-    if isinstance(value, str) and ":" in value:
-        width, height = (float(side) for side in value.split(":", 1))
-        return width / height if height else 0
+def _quotient(value: object) -> object:
+    """`16:9` and `30000/1001` as numbers."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) *[:/] *(\d+\.?\d*)", value)):
+        return float(match[1]) / float(match[2]) if float(match[2]) else 0
     return value
+
+
+def _whole(value: object) -> object:
+    """Digits as a number, before `1` can be taken for `true`."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value) else value
+
+
+def _matching(pattern: str, wanted: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"should be {wanted}")
+        return value
+
+    return AfterValidator(check)
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
 Side = Annotated[int, Field(ge=16, le=16384), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
-Text = Annotated[str, Field(min_length=1)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
+Text = Annotated[str, Field(min_length=1), _matching(r"[^\x00]*", "text without a null character")]
+Name = Annotated[
+    str, _matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "a letter or digit, then up to 63 letters, digits, `_` or `-`")
+]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
-Range = Annotated[tuple[float | None, float | None], AfterValidator(_ordered)]
-Ratio = Annotated[Positive, BeforeValidator(_ratio)]
+AssetKey = Annotated[
+    tuple[Annotated[str, _matching(r"[A-Za-z0-9_.-]+", "made of letters, digits, `_`, `.` and `-`")], ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value.split("/") if isinstance(value, str) else value),
+]
+Range = Annotated[tuple[Number | None, Number | None], AfterValidator(_ordered)]
+Ratio = Annotated[Positive, BeforeValidator(_quotient)]
 
 
 class Section(BaseModel):
@@ -78,8 +102,9 @@ class Source(Section):
     transform: Text | None = Field(
         None, description="`module:function`, DataFrame to DataFrame, applied to each chunk that is read."
     )
-    asset: Annotated[Names, Field(min_length=1)] | None = Field(
-        None, description="Key of the Dagster asset that makes the table. Its materialization starts a rebuild."
+    asset: AssetKey | None = Field(
+        None,
+        description="Key of the Dagster asset that makes the table, as a list or as `a/b`. Its materialization starts a rebuild.",
     )
     immutable: bool = Field(False, description="Media files never change, so known ones are not looked at again.")
     limit: Count | None = Field(None, description="Read only the first so many rows, as `build --limit` does.")
@@ -106,8 +131,10 @@ class Media(Section):
     upscale: bool = Field(True, description="`false` keeps small pictures small.")
     frames: Count = Field(33, description="At most; a shorter clip gets the longest length that the encoder takes.")
     min_frames: Count = Field(1, description="A shorter clip is `too_short`.")
-    fps: Positive | None = Field(None, description="Frame rate to sample at. A clip at or below it keeps its own.")
-    clips: bool | Count = Field(
+    fps: Ratio | None = Field(
+        None, description="Frame rate to sample at, such as 24 or `30000/1001`. A clip at or below it keeps its own."
+    )
+    clips: Annotated[bool | Count, BeforeValidator(_whole)] = Field(
         False, description="`true` cuts each video into consecutive windows of `frames`; a number keeps that many."
     )
     decoder: Literal["pyav", "decord"] = Field("pyav", description="What decodes video.")
@@ -141,7 +168,11 @@ class Captions(Section):
 
     @model_validator(mode="after")
     def _plain_names(self) -> Self:
-        for _, name, spec, conversion in string.Formatter().parse(self.template or ""):
+        try:
+            fields = list(string.Formatter().parse(self.template or ""))
+        except ValueError:
+            raise ValueError("the template has a lone brace; write {{ or }} for one that is text") from None
+        for _, name, spec, conversion in fields:
             if name == "" or spec or conversion:
                 raise ValueError("the template's braces should each hold one column's name and nothing else")
         return self
@@ -170,7 +201,7 @@ class EncoderSettings(Section):
     revision: Text | None = Field(None, description="Hub branch, tag or commit. By default the first build's commit.")
     subfolder: Text | None = Field(None, description="Folder of the model within its repository.")
     precision: Precision = Field("auto", description="What the model computes in.")
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = Field(
+    device: Annotated[str, _matching(r"auto|cpu|mps|cuda(:[0-9]+)?", "auto, cpu, mps, cuda or cuda:N")] = Field(
         "auto", description="`auto` is CUDA when it is there; or `cpu`, `cuda`, `cuda:1`, `mps`."
     )
     batch_size: Literal["auto"] | Count = Field("auto", description="Samples in a batch.")
@@ -212,7 +243,7 @@ class Schedule(Section):
 
 class Retention(Section):
     versions: Count = Field(3, description="This many of the latest versions stay.")
-    days: Annotated[float, Field(ge=0)] = Field(14, description="So does any that was superseded under this long ago.")
+    days: Annotated[Number, Field(ge=0)] = Field(14, description="So does any that was superseded under this long ago.")
 
 
 class Compute(Section):
@@ -222,7 +253,7 @@ class Compute(Section):
     )
     address: Text = Field("auto", description="`ray`: the cluster's address.")
     workers: Count | None = Field(None, description="`ray`: workers for each stage. By default as many as fit.")
-    gpus_per_worker: Annotated[float, Field(ge=0)] | None = Field(
+    gpus_per_worker: Annotated[Number, Field(ge=0)] | None = Field(
         None, description="`ray`: the GPU share of an encoding worker. By default 1, or 0 on a cluster with none."
     )
     cpus_per_worker: Count | None = Field(None, description="Cores of a worker, for its threads and its decoders.")
@@ -231,9 +262,7 @@ class Compute(Section):
 class Recipe(Section):
     """A dataset's recipe. Paths are held as typed; `resolve` makes them absolute."""
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")] = Field(
-        description="Prefix of the asset keys: letters, digits, `_` and `-`."
-    )
+    name: Name = Field(description="Prefix of the asset keys: letters, digits, `_` and `-`.")
     task: Task = Field("diffusion", description="What kind of samples to build.")
     source: Source
     output: Text = Field(description="Folder or URL of the dataset.")

@@ -45,7 +45,7 @@ class Transform:
             result = self._function(frame)
         except MemoryError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             place = traceback.extract_tb(error.__traceback__)[:2][-1]
             raise RecipeError(
                 f"source.transform ({self._reference}) failed at {Path(place.filename).name}, line {place.lineno}: "

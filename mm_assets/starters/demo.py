@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 from mm_assets.errors import UsageError
+from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
 from mm_assets.starters.drawing import Scene, scenes
 
@@ -39,6 +40,8 @@ _SETTINGS = {
 def write_demo(folder: Path, task: Task = "diffusion") -> Path:
     """Draw the demo's source in `folder`, and return its recipe. A demo that is there already is left as it is."""
     recipe, source = folder / "recipe.yaml", folder / "source"
+    if obstacle := why_unwritable(folder):
+        raise UsageError(f"Cannot write the demo: {obstacle}. Name another folder.")
     if recipe.exists():
         text = recipe.read_text(errors="replace")
         if not text.startswith(_HEADER) or f"\ntask: {task}\n" not in text:

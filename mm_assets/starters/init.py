@@ -15,6 +15,7 @@ import numpy as np
 from mm_assets.errors import UsageError
 from mm_assets.fingerprints import hash64
 from mm_assets.recipe import Recipe, make_recipe
+from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
 from mm_assets.sources.guess import Guess, guess_source
 from mm_assets.sources.keys import media_names, naming, validation_ranks
@@ -53,6 +54,8 @@ class Initialised:
 
 
 def write_recipe(source: str, path: Path, task: Task | None = None, force: bool = False) -> Initialised:
+    if obstacle := f"{path} is a folder" if os.path.isdir(path) else why_unwritable(path.parent):
+        raise UsageError(f"Cannot write the recipe: {obstacle}. Name another file with --output.")
     if path.exists() and not force:
         raise UsageError(f"{path} is there already. Name another file with --output, or pass --force to replace it.")
     if task == "control":
