@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import shlex
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -32,6 +34,23 @@ class TaskName(StrEnum):
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe's YAML file.")]
 DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="An output, its current, or its versions/N.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mm-assets {version('mm-assets')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -75,11 +94,31 @@ def build(
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="A trial of the first N rows, in the folder OUTPUT-trial.")
     ] = None,
+    ranks: Annotated[
+        bool, typer.Option(help="Under torchrun or in a Slurm array, build only this rank's shards and do not publish.")
+    ] = True,
     as_json: Json = False,
 ) -> None:
     """Bring the dataset up to date."""
     with command(as_json) as show:
-        _build(recipe, limit, show)
+        if not (ranks and _build_as_rank(recipe, limit, show)):
+            _build(recipe, limit, show)
+
+
+def _build_as_rank(path: Path, limit: int | None, show: Printer) -> bool:
+    """False, with nothing done, in a process that is no rank."""
+    from mm_assets.cli.progress import progress_lines
+    from mm_assets.compute.ranks import build_rank, rank_in
+    from mm_assets.recipe import load_recipe
+
+    if (rank := rank_in(os.environ)) is None:
+        return False
+    recipe = load_recipe(path)
+    with progress_lines(f"[rank {rank.number}] "):
+        result = build_rank(recipe.trial(limit) if limit else recipe, rank)
+    publishing = shlex.join(["mm-assets", "build", str(path), *(["--limit", str(limit)] if limit else [])])
+    show({**result.to_json(), "publish_with": publishing}, texts.rank_text(result, publishing))
+    return True
 
 
 def _build(path: Path, limit: int | None, show: Printer) -> None:
@@ -148,7 +187,7 @@ def ui(
         typer.Argument(metavar="[RECIPE...]", help="By default those built here, and those in recipes/ and here."),
     ] = None,
     host: Annotated[str, typer.Option(help="The UI has no login, so it listens on loopback.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option("--port", "-p")] = 3000,
+    port: Annotated[int, typer.Option("--port", "-p", min=1, max=65535)] = 3000,
 ) -> None:
     """Dagster's UI and daemon, with the history of command-line builds."""
     with command():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -36,15 +36,15 @@ class _Figures(ProgressColumn):
 
 
 class _Bars(Listener):
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress, prefix: str = "") -> None:
+        self._progress, self._prefix = progress, prefix
         self._bars: dict[str, Task] = {}
         self._rows: dict[tuple[str, str], int] = {}
         self._shares: dict[tuple[str, str], float] = {}
         self._drawn = self._logged = time.monotonic()
 
     def note(self, message: str) -> None:
-        self._progress.console.print(message, markup=False, highlight=False, soft_wrap=True)
+        self._progress.console.print(self._prefix + message, markup=False, highlight=False, soft_wrap=True)
 
     def planned(self, plan: Plan, pending: Pending) -> None:
         self.note(f"Planned {plan.rows:,} rows. Shards out of date: {len(pending):,} of {len(plan.shards):,}.")
@@ -71,7 +71,7 @@ class _Bars(Listener):
         bar, rows, self._drawn = self._bars[stage], self._rows[stage, shard], time.monotonic()
         before, self._shares[stage, shard] = self._shares.get((stage, shard), 0.0), share
         self._progress.update(bar.id, advance=int(rows * share) - int(rows * before))
-        if not self._progress.console.is_terminal and (bar.finished or self._drawn - self._logged > _LINE_SECONDS):
+        if self._progress.disable and (bar.finished or self._drawn - self._logged > _LINE_SECONDS):
             self.note(f"{stage}: {_figures(bar)}")
             self._logged = self._drawn
 
@@ -82,3 +82,8 @@ def progress_bars() -> Iterator[None]:
     columns = TextColumn("{task.description}"), BarColumn(), _Figures()
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress, listening(_Bars(progress)):
         yield
+
+
+def progress_lines(prefix: str) -> AbstractContextManager[None]:
+    """For one of several processes on a terminal, whose bars would draw over one another."""
+    return listening(_Bars(Progress(console=Console(stderr=True), disable=True), prefix))

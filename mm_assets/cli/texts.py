@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from mm_assets.words import counted, readable_size
 
 if TYPE_CHECKING:
+    from mm_assets.compute.ranks import RankResult
     from mm_assets.shards.verify import Verification
     from mm_assets.stages.status import Status
     from mm_assets.stages.summary import BuildResult
@@ -44,6 +45,15 @@ def build_text(result: BuildResult) -> str:
         )
         lines += [f"Time: {spent}.{busy}", f"  {result.advice}"]
     return "\n".join([*lines, f"Version {result.version}: {result.path}"])
+
+
+def rank_text(result: RankResult, publishing: str) -> str:
+    return (
+        f"Rank {result.rank} of {result.world_size} has its {counted(result.shards_taken, 'shard')} up to date. "
+        f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
+        f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s.\n"
+        f"Nothing was published. When all ranks have ended, run this once, outside them: {publishing}"
+    )
 
 
 def plan_text(status: Status) -> str:

@@ -116,5 +116,16 @@ class Resident(Generic[M]):
         return bool(others)
 
 
+def vacate() -> None:
+    """Move every model to the host, and hand torch's cache back, so that another process can have the device."""
+    with _moving:
+        leaving = [resident for resident in _residents if resident.device != CPU]
+        for resident in leaving:
+            resident.module.to(CPU)
+            _residents.discard(resident)
+    if leaving:
+        torch.cuda.empty_cache()
+
+
 _residents: weakref.WeakSet[Resident[Any]] = weakref.WeakSet()
 _moving = threading.RLock()

@@ -231,6 +231,13 @@ def usable_cores() -> int:
 
 _shared: dict[int, DecodePool] = {}
 _shared_lock = threading.Lock()
+_shared_size: int | None = None
+
+
+def size_shared_pool(workers: int | None) -> None:
+    """For a process that has only a part of its machine's cores. A pool that has started stays as it is."""
+    global _shared_size
+    _shared_size = workers
 
 
 def shared_pool(workers: int | None = None) -> DecodePool:
@@ -238,7 +245,7 @@ def shared_pool(workers: int | None = None) -> DecodePool:
     with _shared_lock:
         pool = _shared.get(os.getpid())
         if pool is None or pool._ledger.closed:
-            pool = _shared[os.getpid()] = DecodePool(workers or usable_cores())
+            pool = _shared[os.getpid()] = DecodePool(workers or _shared_size or usable_cores())
             atexit.register(pool.close)
         elif workers:
             pool._grow(workers)

@@ -99,7 +99,7 @@ def describe_function(function: Callable[..., Any]) -> bytes:
 def serve(numbers: str, preload: str) -> None:
     parent, job_ring, job_line, result_ring, result_line = map(int, numbers.split(","))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _die_with(parent)
+    die_with(parent)
     # Remarks on a file's metadata, which name no file and would break up the progress bar.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     for descriptor in (job_ring, job_line, result_ring, result_line):
@@ -147,7 +147,9 @@ def _portable(error: Exception) -> list[Part]:
     return pack(copy)
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
+    """End this process when its parent ends, however that does."""
+
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)

@@ -10,11 +10,14 @@ from typing import Any
 
 import dagster as dg
 
+from mm_assets.compute.ahead import in_waves
+from mm_assets.compute.choice import width_of
+from mm_assets.compute.session import one_command
 from mm_assets.errors import BuildError
 from mm_assets.orchestration.factory import build_definitions
 from mm_assets.orchestration.instance import open_instance
 from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, Names
-from mm_assets.orchestration.resources import as_model, recipe_resources
+from mm_assets.orchestration.resources import as_model, compute_size, recipe_resources
 from mm_assets.orchestration.runs import ShardRange, close_dead_runs, shard_ranges, this_process
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
 from mm_assets.stages.dataset import is_published
@@ -43,6 +46,7 @@ def build(
 
     `resources` are those of `build_definitions`. The history goes to `instance`; by default to that in
     `$DAGSTER_HOME`, or else in `.dagster/`. `limit` makes a trial of so many rows, beside the output.
+    It builds the whole dataset whatever `RANK` says: only the command line makes a process a rank.
     """
     start, recipe, tally = time.perf_counter(), as_recipe(recipe), Tally()
     if limit is not None:
@@ -61,9 +65,11 @@ def build(
 
         run("build")
         order = instance.get_dynamic_partitions(names.of("shards"))
-        for shards in shard_ranges(order, tally.pending, sys.maxsize, _GAP):
-            run("build_shards", shards)
-        plan = require_plan(storage)
+        plan, compute = require_plan(storage), compute_size(recipe, chosen[names.of("compute")])
+        with one_command(), in_waves(plan, order, tally.pending, lambda: width_of(compute)) as waves:
+            for wave in waves:
+                for shards in shard_ranges(order, wave, sys.maxsize, _GAP):
+                    run("build_shards", shards)
         due = tally.pending or not is_published(recipe, storage, plan, Ledger(storage, plan).states())
         if due and not run("publish").get_asset_materialization_events():
             raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")

@@ -8,16 +8,19 @@ from typing import Any, TypeVar
 import dagster as dg
 from pydantic import Field, ValidationError
 
-from mm_assets.compute.inline import InlineRunner
+from mm_assets.compute.choice import runner_for, width_of
 from mm_assets.compute.protocol import Runner
 from mm_assets.encoders.models import Model, TextModel, VideoModel
 from mm_assets.errors import UsageError
 from mm_assets.orchestration.names import Names
 from mm_assets.recipe import Recipe
-from mm_assets.recipe.model import Section
+from mm_assets.recipe.model import Compute, Section
 from mm_assets.stages.plan import Models, recipe_models
 
 S = TypeVar("S", bound=Section)
+
+_SHARDS_PER_RUN = 64
+_SHARDS_PER_RAY_WORKER = 16
 
 
 def _overridden(settings: S, resource: Any) -> S:
@@ -54,10 +57,34 @@ class VideoEncoderResource(_EncoderResource):
 
 
 class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
-    """Where a shard's stage runs."""
+    """Where a shard's stage runs. Override `runner` to bring another place."""
+
+    kind: str | None = Field(default=None, description="local or ray.")
+    devices: list[str] | None = Field(default=None, description="local: one worker for each, such as cuda:0.")
+    address: str | None = Field(default=None, description="ray: the HOST:PORT of a cluster that is running.")
+    workers: int | None = Field(default=None, description="ray: workers for each stage.")
+    gpus_per_worker: float | None = Field(default=None, description="ray: the GPU share of an encoding worker.")
+    cpus_per_worker: int | None = Field(default=None, description="A worker's cores, for its threads and decoders.")
 
     def runner(self, recipe: Recipe) -> Runner:
-        return InlineRunner()
+        settings = _overridden(recipe.compute, self)
+        # A recipe's devices are those of its author's machine.
+        if self.kind == "ray" and self.devices is None:
+            settings = settings.model_copy(update={"devices": ()})
+        return runner_for(settings)
+
+
+def compute_size(recipe: Recipe, resource: Any) -> Compute:
+    """The settings that say how large the compute is. Outside a run, a resource's other fields may be unresolved."""
+    given = {name: getattr(resource, name, None) for name in ("kind", "devices", "workers")}
+    update = {name: value for name, value in given.items() if type(value) in (str, list, int)}
+    return recipe.compute.model_copy(update=update if isinstance(resource, ComputeResource) else {})
+
+
+def shards_per_run(recipe: Recipe, resource: Any = None) -> int:
+    """One encoding step runs at a time, so a run must have enough shards to keep all of a cluster's workers busy."""
+    settings = compute_size(recipe, resource)
+    return max(_SHARDS_PER_RUN, _SHARDS_PER_RAY_WORKER * width_of(settings) if settings.kind == "ray" else 0)
 
 
 def recipe_resources(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:

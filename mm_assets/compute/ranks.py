@@ -1,0 +1,143 @@
+"""One rank's part of a build, under torchrun or in a Slurm array. Ranks share only the output, and never publish."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mm_assets.compute.choice import runner_for, runner_here, width_of
+from mm_assets.compute.direct import run_stages, stage_calls
+from mm_assets.compute.gpus import local_devices
+from mm_assets.errors import UsageError
+from mm_assets.fingerprints import fingerprint
+from mm_assets.recipe import Recipe
+from mm_assets.stages.documents import across, read_document, write_document
+from mm_assets.stages.ledger import Ledger
+from mm_assets.stages.plan import Models, recipe_models
+from mm_assets.stages.plans import Plan, read_plan
+from mm_assets.stages.progress import Listener, listening
+from mm_assets.stages.receipts import Receipt
+from mm_assets.stages.running import output_of
+from mm_assets.stages.stage import PACKED
+from mm_assets.stages.status import check_recipe, make_plan
+from mm_assets.stages.tasks import TASKS
+from mm_assets.storage import Storage
+
+_LAUNCH = "work/ranks.json"
+_LAUNCH_LOCK = "ranks"
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    world_size: int
+    local: int | None = None
+    """Its number among the ranks of its machine, which picks its GPU. Without one it uses all that it sees."""
+    sharers: int = 1
+    launch: str = ""
+
+
+@dataclass(frozen=True)
+class RankResult:
+    rank: int
+    world_size: int
+    shards_taken: int
+    texts_encoded: int
+    media_encoded: int
+    shards_written: int
+    seconds: float
+    published: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class _Launch:
+    identity: str
+    plan: str
+    joined: list[int]
+
+
+class _Work(Listener):
+    def __init__(self, task: str) -> None:
+        self.counts, self._stages = Counter[str | None](), TASKS[task]
+
+    def finished(self, receipt: Receipt) -> None:
+        if caching := self._stages[receipt.stage].caching:
+            self.counts[caching.counts_as] += receipt.encoded
+        self.counts[PACKED] += receipt.stage == PACKED and receipt.rows > 0 and not receipt.skipped
+
+
+def rank_in(environment: Mapping[str, str]) -> Rank | None:
+    """None for a process that is on its own, as the only rank of a launch is."""
+
+    def number(name: str, default: int | None = None) -> int:
+        text = environment.get(name, "").strip()
+        if text.isdecimal():
+            return int(text)
+        if text or default is None:
+            raise UsageError(f"{name} must be a whole number for a rank, and is {text!r}. Set it, or pass --no-ranks.")
+        return default
+
+    launch = " ".join(environment.get(name, "") for name in ("TORCHELASTIC_RUN_ID", "SLURM_ARRAY_JOB_ID"))
+    if environment.get("RANK") and environment.get("WORLD_SIZE"):
+        local = number("LOCAL_RANK") if environment.get("LOCAL_RANK") else None
+        rank = Rank(number("RANK"), number("WORLD_SIZE"), local, max(number("LOCAL_WORLD_SIZE", 1), 1), launch)
+    elif environment.get("SLURM_ARRAY_TASK_ID"):
+        first, last, count = (number(f"SLURM_ARRAY_TASK_{name}") for name in ("MIN", "MAX", "COUNT"))
+        step = max(number("SLURM_ARRAY_TASK_STEP", 1), 1)
+        if last - first != (count - 1) * step:
+            raise UsageError("The Slurm array has gaps. Use one such as --array=0-7, or set RANK and WORLD_SIZE.")
+        rank = Rank((number("SLURM_ARRAY_TASK_ID") - first) // step, count, launch=launch)
+    else:
+        return None
+    if not 0 <= rank.number < rank.world_size:
+        raise UsageError(f"RANK is {rank.number} and WORLD_SIZE is {rank.world_size}. Ranks count from 0.")
+    return rank if rank.world_size > 1 else None
+
+
+def build_rank(recipe: Recipe, rank: Rank) -> RankResult:
+    """Bring every `world_size`th shard of the plan up to date, with no Dagster instance."""
+    start, storage, models, settings = time.perf_counter(), output_of(recipe), recipe_models(recipe), recipe.compute
+    if settings.kind == "ray":
+        raise UsageError("Ranks and `compute.kind: ray` both share out the shards. Run one build, with --no-ranks.")
+    if rank.local is None:
+        runner, width = runner_for(settings), width_of(settings)
+    else:
+        devices = local_devices(settings)
+        runner, width = runner_here(settings, devices[rank.local % len(devices)] if devices else None, rank.sharers), 1
+    check_recipe(recipe, models)
+    with storage.lock(_LAUNCH_LOCK):
+        plan = _plan_of_launch(recipe, storage, models, rank)
+        calls = stage_calls(recipe, models)
+
+    # Split by place in the plan, not among the shards that are due: those are fewer for a rank that starts late.
+    taken = list(plan.by_name)[rank.number :: rank.world_size]
+    states = across(storage, Ledger(storage, plan).state, taken)
+    pending = {shard: state.stale for shard, state in zip(taken, states, strict=True) if state.stale}
+    with listening(work := _Work(plan.task)):
+        run_stages(runner, calls, pending, lambda: width)
+    texts, media, written = (work.counts[name] for name in ("texts", "media", PACKED))
+    seconds = round(time.perf_counter() - start, 3)
+    return RankResult(rank.number, rank.world_size, len(taken), texts, media, written, seconds)
+
+
+def _plan_of_launch(recipe: Recipe, storage: Storage, models: Models, rank: Rank) -> Plan:
+    """The first rank to arrive plans, and the others join it. A rank that comes a second time begins a new launch."""
+    identity = fingerprint(rank.launch, rank.world_size, recipe.public())
+    launch, plan = read_document(storage, _LAUNCH, _Launch), read_plan(storage)
+    if (
+        launch
+        and plan
+        and (launch.identity, launch.plan) == (identity, plan.token)
+        and rank.number not in launch.joined
+    ):
+        joined = launch.joined
+    else:
+        plan, joined = make_plan(recipe, models).plan, []
+    write_document(storage, _LAUNCH, _Launch(identity, plan.token, [*joined, rank.number]))
+    return plan

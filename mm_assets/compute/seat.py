@@ -1,0 +1,102 @@
+"""One worker's part of a machine: its device, and its cores for torch's threads and for the decoders."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from mm_assets.encoders.identity import Identity
+from mm_assets.encoders.models import Model
+from mm_assets.media.pool import size_shared_pool, usable_cores
+from mm_assets.recipe.model import Compute, EncoderSettings
+from mm_assets.stages.receipts import Receipt
+from mm_assets.stages.running import StageCall, run_shard
+
+
+@dataclass(frozen=True)
+class Seat:
+    """None leaves the choice to the encoder's settings, to torch, and to the decoding pool."""
+
+    device: str | None = None
+    threads: int | None = None
+    decoders: int | None = None
+
+    def place(self, call: StageCall) -> StageCall:
+        """The call with its model on this seat. An encoder that names its own device keeps it."""
+        model: Any = call.model
+        if model is None:
+            return call
+        open_choice = model.settings.device == "auto" or (model.settings.device == "cuda" and self.device != "cpu")
+        if self.device and open_choice and _has_settings_field(model):
+            model = dataclasses.replace(model, settings=model.settings.model_copy(update={"device": self.device}))
+        return dataclasses.replace(call, model=_WithThreads(model, self.threads) if self.threads else model)
+
+    def run(self, placed: StageCall, shard: str) -> Receipt:
+        size_shared_pool(self.decoders)
+        if not isinstance(placed.model, _WithThreads):
+            return run_shard(placed, shard)
+        try:
+            with threadpool_limits(self.threads, "blas"):
+                return run_shard(placed, shard)
+        finally:
+            # The process may be a trainer's, which gets its own number of threads back.
+            placed.model.restore()
+
+
+def shared_seat(settings: Compute, device: str | None, sharers: int) -> Seat:
+    """A seat for one of `sharers` workers of this machine."""
+    if settings.cpus_per_worker or sharers == 1:
+        return Seat(device, settings.cpus_per_worker, settings.cpus_per_worker)
+    cores, asked = max(usable_cores() // sharers, 1), os.environ.get("OMP_NUM_THREADS", "")
+    return Seat(device, min(int(asked), cores) if asked.isdecimal() and int(asked) else cores, cores)
+
+
+def vacate_gpu() -> None:
+    """Move this process's models to the host. They return when they are next used."""
+    if devices := sys.modules.get("mm_assets.encoders.devices"):
+        devices.vacate()
+
+
+def _has_settings_field(model: Any) -> bool:
+    return dataclasses.is_dataclass(model) and any(field.name == "settings" for field in dataclasses.fields(model))
+
+
+def _set_threads(threads: int | None) -> int | None:
+    """Gives the number that it replaces. Torch is left unimported, since `dct` does without it."""
+    torch = sys.modules.get("torch")
+    if torch is None or threads is None:
+        return None
+    before: int = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    return before
+
+
+@dataclass
+class _WithThreads:
+    """Torch's sums depend on its number of threads, and torch is imported only as the model loads."""
+
+    model: Model[Any]
+    threads: int
+    replaced: int | None = None
+
+    @property
+    def settings(self) -> EncoderSettings:
+        return self.model.settings
+
+    def identify(self, previous: Identity | None) -> Identity:
+        return self.model.identify(previous)
+
+    def load(self, identity: Identity) -> Any:
+        self.replaced = self.replaced or _set_threads(self.threads)
+        encoder = self.model.load(identity)
+        self.replaced = self.replaced or _set_threads(self.threads)
+        return encoder
+
+    def restore(self) -> None:
+        _set_threads(self.replaced)
+        self.replaced = None
