@@ -13,6 +13,7 @@ import typer
 
 from mm_assets.cli import texts
 from mm_assets.cli.output import Printer, command, tell
+from mm_assets.cli.show import show as show_dataset
 
 app = typer.Typer(
     help="make for multimodal training data: from a table of media and captions to shards that a trainer reads.",
@@ -158,6 +159,9 @@ def verify(dataset: DatasetPath, as_json: Json = False) -> None:
         show({"ok": not found.problems, **dataclasses.asdict(found)}, texts.verify_text(found))
     if found.problems:
         raise typer.Exit(1)
+
+
+app.command("show")(show_dataset)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,13 @@ import dagster as dg
 
 from mm_assets.orchestration.metadata import table
 from mm_assets.recipe import Recipe
+from mm_assets.report.round_trips import warning
 from mm_assets.stages.dataset import beyond_max_rejected
 from mm_assets.stages.plans import Plan
+from mm_assets.stages.previews import DECODER_FAILED, listed_previews, round_trips, why_undecoded
 from mm_assets.stages.receipts import Receipt
 from mm_assets.stages.stage import PACKED
+from mm_assets.words import counted
 
 _NUMERIC_FAULTS = ("non_finite", "out_of_range")
 
@@ -67,6 +71,25 @@ def _finite(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
     return Verdict(False, f"{count} set aside, and not packed.", metadata=shown)
 
 
+def _round_trip(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
+    previews = listed_previews(receipt)
+    trips = round_trips(previews)
+    if not trips:
+        failed = any(preview.get("undecoded") == DECODER_FAILED for preview in previews)
+        why = why_undecoded(previews) or "None of this shard's samples was decoded when it was encoded."
+        return Verdict(not failed, f"Not checked. {why}", metadata={"decoded": 0})
+    shown = {
+        "decoded": len(trips),
+        "far_from_source": sum(trip.fault is not None for trip in trips),
+        "lowest_psnr": min(trip.psnr for trip in trips),
+        "median_psnr": statistics.median(trip.psnr for trip in trips),
+        "largest_colour_error": max(trip.colour_error for trip in trips),
+    }
+    if fault := warning(trips):
+        return Verdict(False, fault, metadata=shown)
+    return Verdict(True, f"{counted(len(trips), 'sample')} decoded, with no sign of a fault.", metadata=shown)
+
+
 def _readable(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
     written, read = receipt.facts["samples"], receipt.facts["read_back"]
     return Verdict(read == written, f"{read} of {written} samples read back.", True, {"samples": read})
@@ -82,6 +105,12 @@ UP_TO_DATE = ShardCheck(
 SHARD_CHECKS = [
     ShardCheck("embeddings_finite", "text_embeddings", "No NaN or Inf, and nothing that overflows fp16.", _finite),
     ShardCheck("latents_finite", "video_latents", "No NaN or Inf, and no magnitude above 1e3.", _finite),
+    ShardCheck(
+        "latents_round_trip",
+        "video_latents",
+        "A few latents decode to pictures near their sources. A wrong value range or channel order does not.",
+        _round_trip,
+    ),
     ShardCheck("shard_readable", PACKED, "The tar is read back as a WebDataset, and its samples counted.", _readable),
     UP_TO_DATE,
 ]

@@ -7,8 +7,12 @@ from typing import Any
 
 import dagster as dg
 
+from mm_assets.recipe import Recipe
+from mm_assets.report.page import REPORT
 from mm_assets.stages.dataset import Published
+from mm_assets.stages.glimpses import glimpse
 from mm_assets.stages.receipts import Receipt
+from mm_assets.stages.running import output_of
 from mm_assets.stages.status import Planned
 
 _TABLE_ROWS = 200
@@ -43,13 +47,19 @@ def plan_metadata(planned: Planned) -> dict[str, Any]:
     return shown
 
 
-def shard_metadata(receipt: Receipt) -> dict[str, Any]:
+def shard_metadata(receipt: Receipt, recipe: Recipe) -> dict[str, Any]:
     rejected = sum(receipt.rejected.values())
     shown = _counts(receipt.rows, receipt.reused, receipt.encoded, rejected, receipt.bytes, receipt.seconds)
     shown |= {name: value for name, value in receipt.facts.items() if isinstance(value, int | float)}
     shown |= {f"seconds_{activity}": round(seconds, 3) for activity, seconds in receipt.timings.items()}
-    if receipt.examples:
-        shown["rejects"] = table(("key", "reason", "detail"), receipt.examples)
+    seen = glimpse(output_of(recipe), recipe.task, receipt)
+    if seen.captions:
+        shown["captions"] = table(("key", "caption"), seen.captions)
+    if seen.thumbnails:
+        rows = (" ".join(f"![]({uri})" for uri in uris) for uris in seen.thumbnails)
+        shown["thumbnails"] = dg.MetadataValue.md("\n\n".join(rows))
+    if seen.rejects:
+        shown["rejects"] = table(("key", "reason", "detail"), seen.rejects)
     return shown | {"worker": receipt.worker}
 
 
@@ -60,4 +70,6 @@ def dataset_metadata(published: Published) -> dict[str, Any]:
     shown |= {"version": manifest.version, "samples": manifest.samples, "shards": len(manifest.shards)}
     if manifest.rejected:
         shown["rejects"] = table(("reason", "rows"), manifest.rejected_by_reason.items())
-    return shown | {"path": dg.MetadataValue.path(published.path)}
+    # A browser follows no link from a web page to a file, so this is a path, which the UI offers to copy.
+    report = dg.MetadataValue.path(f"{published.path}/{REPORT}")
+    return shown | {"path": dg.MetadataValue.path(published.path), "report": report}

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mm_assets.encoders.models import VideoEncoder
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.media.decode import Clip
-from mm_assets.media.geometry import check_settings
+from mm_assets.media.geometry import check_settings, fit
 from mm_assets.media.pool import shared_pool
 from mm_assets.recipe import Recipe
 from mm_assets.stages.cache import update_part
 from mm_assets.stages.decoding import Input, clips_of
 from mm_assets.stages.parts import Entry, refusal
 from mm_assets.stages.plans import Plan
+from mm_assets.stages.previews import Previewer, preview_facts, without_previews
 from mm_assets.stages.rows import Row
 from mm_assets.stages.stage import RAW, Caching, Conditions, Outcome, ShardRun, Stage
 
-_VERSION = 1
+_VERSION = 2
 _WAITING_BYTES = 1024**3
 """Decoded frames that may wait for others of their shape."""
 
@@ -39,26 +42,35 @@ def latent_fingerprints(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]
 
 
 def _conditions(recipe: Recipe) -> Conditions:
-    media = recipe.media
-    shape = media.model_dump(include={"size", "buckets", "upscale"})
-    motion = media.model_dump(include={"short_side", "frames", "min_frames", "fps", "clips", "decoder"})
-    of_still, of_clip = fingerprint(shape, media.image_short_side or media.short_side), fingerprint(shape, motion)
+    media, limit = recipe.media, recipe.limits.pixels
+    motion = fingerprint(media.model_dump(include={"frames", "min_frames", "fps", "clips", "decoder"}))
+    everything = fingerprint(media.model_dump(exclude={"quality"}))
+
+    # The settings count only through the geometry that they give, so `upscale` leaves large pictures alone.
+    @functools.lru_cache(maxsize=4096)
+    def geometry(width: int, height: int, still: bool, step: int) -> object:
+        try:
+            found = fit((width, height), still, media, step, media.upscale)
+        except BadSample:
+            return None
+        return found.resized, found.output, max(width * height, math.prod(found.output)) <= limit
 
     def conditions(meta: dict[str, Any]) -> object:
         if "reason" in meta:
-            return of_still, of_clip
-        return of_still if meta["still"] else of_clip, meta["source"][0] * meta["source"][1] <= recipe.limits.pixels
+            return everything
+        return geometry(*meta["source"], meta["still"], meta["step"]), None if meta["still"] else motion
 
     return conditions
 
 
 def _run(run: ShardRun) -> Outcome:
     rows, names_of = run.rows(), latent_fingerprints(run.recipe, run.plan)
-    results = update_part(run, {names_of(row)[0]: row for row in rows}, lambda missing: _encode(run, missing))
-    return results.outcome(rows, names_of)
+    wanted = {names_of(row)[0]: row for row in rows}
+    results = update_part(run, wanted, lambda missing: _encode(run, missing, wanted))
+    return replace(without_previews(results).outcome(rows, names_of), facts=preview_facts(results))
 
 
-def _encode(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
+def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str]) -> Iterator[Entry]:
     recipe = run.recipe
     grid = run.plan.identity("video").grid or run.load_encoder().grid
     check_settings(recipe.media, grid)
@@ -75,6 +87,7 @@ def _encode(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
     stream = shared_pool().stream(clips_of, map(job, files), recipe.limits.decode_seconds)
     run.resources.callback(stream.close)
     encoder: VideoEncoder = run.load_encoder()
+    previewer = Previewer(run, encoder, all_names, len(rows))
     for batch in _batches(_numbered(run.timed("decode", stream), files), encoder):
         if isinstance(batch, Entry):
             yield batch
@@ -93,8 +106,11 @@ def _encode(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
                 "fps": clip.fps,
                 "start": clip.start,
                 "still": clip.still,
+                "step": grid.side_multiple,
             }
-            yield Entry(item.name, meta, latent.bits.tobytes(), item.piece)
+            entry = Entry(item.name, meta, latent.bits.tobytes(), item.piece)
+            yield from run.timed("preview", previewer.add(entry, clip, latent))
+    yield from run.timed("preview", previewer.finish())
 
 
 def _numbered(
