@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 
+from mm_assets.errors import DatasetError
+from mm_assets.fingerprints import hash64
+from mm_assets.shards.dataset import Dataset
 from mm_assets.sources.keys import Hashes, validation_ranks
+from mm_assets.stages.documents import read_table
+from mm_assets.stages.ledger import version_manifest
+from mm_assets.stages.plans import Plan, read_array
+from mm_assets.stages.receipts import read_receipt
 from mm_assets.stages.scanning import Scan
+from mm_assets.stages.stage import RAW
+from mm_assets.storage import Storage, confirmed
 
 SPLITS = ("train", "val")
 
@@ -20,6 +31,50 @@ class Assignment:
     names: list[str]
     ids: Hashes
     shards: npt.NDArray[np.int32]
+
+
+def last_assignment(storage: Storage, previous: Plan | None, size: int) -> Assignment | None:
+    """Where the rows were, in shards of this size: by the plan or, if that is lost, by what was built from it."""
+    if previous and previous.samples_per_shard != size:
+        return None
+    if previous and confirmed(storage, previous.files["places"]):
+        places = read_array(storage, previous.files["places"])
+        return Assignment(list(previous.by_name), places["id"].copy(), places["shard"].copy())
+    manifest = version_manifest(storage, storage.current())
+    if not previous and (manifest is None or manifest.recipe.get("samples_per_shard") != size):
+        return None
+    return _of_keys(_read_keys(storage)) or _of_keys(_published_keys(storage))
+
+
+def _of_keys(places: Iterable[tuple[str, str]]) -> Assignment | None:
+    """From pairs of a key and its shard."""
+    positions: dict[str, int] = {}
+    ids, shards = array("Q"), array("i")
+    for key, shard in places:
+        ids.append(hash64(key))
+        shards.append(positions.setdefault(shard, len(positions)))
+    if not ids:
+        return None
+    order = np.argsort(ids, kind="stable")
+    return Assignment(list(positions), np.array(ids, np.uint64)[order], np.array(shards, np.int32)[order])
+
+
+def _read_keys(storage: Storage) -> Iterator[tuple[str, str]]:
+    """Unlike the published index, `raw_parquet` also knows the shards of the rows that were set aside."""
+    for shard in storage.names(f"work/{RAW}"):
+        receipt = read_receipt(storage, RAW, shard)
+        for role, file in receipt.files.items() if receipt else ():
+            if role in ("rows", "rejects") and confirmed(storage, file):
+                yield from ((record["key"], shard) for record in read_table(storage, file))
+
+
+def _published_keys(storage: Storage) -> Iterator[tuple[str, str]]:
+    try:
+        index = Dataset(storage.url(f"versions/{storage.current()}")).index(["key", "shard"])
+    except DatasetError:
+        return
+    for key, shard in zip(index["key"], index["shard"], strict=True):
+        yield key.as_py(), shard.as_py().removesuffix(".tar")
 
 
 def assign(scan: Scan, validation: float, size: int, previous: Assignment | None) -> dict[str, npt.NDArray[np.intp]]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,9 +46,8 @@ class Holders:
     @classmethod
     def survey(cls, storage: Storage, stage: str) -> Holders:
         def paths_of(shard: str) -> list[tuple[bool, str]]:
-            folder, receipt = folder_of(stage, shard), read_receipt(storage, stage, shard)
-            paths = [f"{folder}/{name}" for name in storage.names(folder) if name.endswith(".arrow")]
-            return [(path != part_path(receipt), path) for path in paths]
+            receipt = read_receipt(storage, stage, shard)
+            return [(path != part_path(receipt), path) for path in own_parts(storage, stage, shard, receipt)]
 
         def table_of(numbered: tuple[int, str]) -> npt.NDArray[np.void]:
             try:
@@ -87,20 +87,28 @@ def part_path(receipt: Receipt | None) -> str | None:
     return receipt.files["part"].path if receipt and "part" in receipt.files else None
 
 
+def own_parts(storage: Storage, stage: str, shard: str, receipt: Receipt | None) -> list[str]:
+    """The shard's parts, the receipt's first. One whose receipt was lost, or never written, is as good as ever."""
+    folder = folder_of(stage, shard)
+    paths = [f"{folder}/{name}" for name in storage.names(folder) if name.endswith(".arrow")]
+    return sorted(paths, key=lambda path: path != part_path(receipt))
+
+
 def conditions_of(recipe: Recipe, caching: Caching) -> Callable[[dict[str, Any]], str]:
     """Gives the stamp under which a result is stored. It is reused only while today's recipe gives the same."""
     conditions, limits = caching.conditions(recipe), recipe.limits.model_dump()
-    return lambda meta: fingerprint(conditions(meta), limits if "reason" in meta else None)
+    stamp = functools.cache(lambda shaping, refused: fingerprint(shaping, limits if refused else None))
+    return lambda meta: stamp(conditions(meta), "reason" in meta)
 
 
 def find_results(
     storage: Storage,
     wanted: Iterable[str],
-    own: str | None,
+    own: Sequence[str],
     holders: Callable[[], Holders],
     stamp: Callable[[dict[str, Any]], str],
 ) -> dict[str, Directory]:
-    """The wanted results that are still good, by the part that holds them. The shard's `own` part is tried first."""
+    """The wanted results that are still good, by the part that holds them. The shard's `own` are tried first."""
     missing = dict.fromkeys(wanted)
     found: dict[str, Directory] = {}
 
@@ -116,8 +124,8 @@ def find_results(
                     found.setdefault(path, {})[name] = slots
                     del missing[name]
 
-    if own:
-        search(own, list(missing))
+    for path in own:
+        search(path, list(missing))
     if missing:
         for path, names in holders().of(list(missing)).items():
             search(path, names)
@@ -151,7 +159,7 @@ def update_part(run: ShardRun, wanted: Mapping[str, T], make: Callable[[dict[str
     """Give the shard a part with a result for each of `wanted`. `make` is called only for those that no part has."""
     assert run.stage.caching
     storage, stamp = run.storage, conditions_of(run.recipe, run.stage.caching)
-    own, index = part_path(run.previous), run.plan.caches.get(run.stage.name)
+    own, index = own_parts(storage, run.stage.name, run.shard.name, run.previous), run.plan.caches.get(run.stage.name)
     found = {} if run.force else find_results(storage, wanted, own, lambda: Holders.load(storage, index), stamp)
     reusable = {name for directory in found.values() for name in directory}
     made: set[str] = set()
@@ -169,7 +177,8 @@ def update_part(run: ShardRun, wanted: Mapping[str, T], make: Callable[[dict[str
                         writer.add(entry)
                     continue
                 with run.timing("write"):
-                    writer.add(replace(entry, meta=entry.meta | {"conditions": stamp(entry.meta)}))
+                    meta = entry.meta | {"conditions": stamp(entry.meta)}
+                    writer.add(Entry(entry.fingerprint, meta, entry.data, entry.piece))
                 for listener in listeners():
                     listener.advanced(run.stage.name, run.shard.name, (len(made) + len(reusable)) / len(wanted))
 

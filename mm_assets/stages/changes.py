@@ -13,6 +13,7 @@ import numpy.typing as npt
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.stages.ledger import LOST, NEW, RETRY, Pending
 from mm_assets.stages.plan import Draft
+from mm_assets.stages.plans import Plan, PlannedShard
 from mm_assets.stages.rows import Row, load_rows
 from mm_assets.storage import confirmed
 from mm_assets.words import counted
@@ -25,13 +26,14 @@ def describe_changes(draft: Draft, pending: Pending, new_media: npt.NDArray[np.u
     """`new_media` has the hashes of the keys whose media would be encoded."""
     plan, previous = draft.plan, draft.previous
     if previous is None:
-        return [f"first build of {counted(plan.rows, 'row')}"]
-    models = [r for r in plan.models if r in previous.models and previous.models[r] != plan.models[r]]
+        built_before = draft.storage.current() is not None
+        return ["the last plan is lost" if built_before else f"first build of {counted(plan.rows, 'row')}"]
+    models = [role for role in plan.models if role in previous.models]
     models = [role for role in models if previous.identity(role).fingerprint != plan.identity(role).fingerprint]
     settings = list(_changed_keys(previous.recipe, plan.recipe))
     reasons = [f"{role} model changed" for role in models] + [f"{key} changed" for key in settings]
 
-    def changed(of: Any, other: Any) -> list[Any]:
+    def changed(of: Plan, other: Plan) -> list[PlannedShard]:
         return [s for s in of.shards if s.name not in other.by_name or other.by_name[s.name].digest != s.digest]
 
     files = [shard.files["rows"] for shard in changed(previous, plan)]

@@ -1,4 +1,4 @@
-"""After publishing: remove the files under `work/` that neither the plan nor a receipt names."""
+"""Removing the files under `work/` that neither the plan nor a receipt names."""
 
 from __future__ import annotations
 
@@ -6,10 +6,26 @@ from contextlib import suppress
 
 from mm_assets.shards.manifest import Manifest
 from mm_assets.stages.documents import across
+from mm_assets.stages.ledger import Pending
 from mm_assets.stages.plans import PLAN_FOLDER, PLAN_PATH, Plan
 from mm_assets.stages.receipts import folder_of, lock_name, read_receipt, receipt_path
 from mm_assets.stages.tasks import TASKS
 from mm_assets.storage import LockHeld, Storage
+
+
+def remove_unfinished_files(storage: Storage, pending: Pending) -> None:
+    """What a killed build was writing takes room from the next. The caller holds the plan's lock."""
+
+    def unfinished(folder: str) -> list[str]:
+        return [f"{folder}/{name}" for name in storage.names(folder) if name.endswith(".tmp")]
+
+    for path in unfinished(PLAN_FOLDER):
+        storage.remove(path)
+    for place in ((stage, shard) for shard, stages in pending.items() for stage in stages):
+        if unfinished(folder_of(*place)):
+            with suppress(LockHeld), storage.lock(lock_name(*place), wait=False):
+                for path in unfinished(folder_of(*place)):
+                    storage.remove(path)
 
 
 def remove_unused_parts(storage: Storage, plan: Plan, manifest: Manifest) -> None:

@@ -2,39 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from mm_assets.errors import BuildError
-from mm_assets.fingerprints import fingerprint, hash64
+from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
-from mm_assets.shards.manifest import Manifest
-from mm_assets.shards.version import Reject, write_version
+from mm_assets.shards.manifest import MANIFEST, Manifest
+from mm_assets.shards.version import write_version
 from mm_assets.shards.writing import WrittenShard
+from mm_assets.stages.accounting import Unfit, each_reject, gather_rejects, require_fit
 from mm_assets.stages.cleaning import remove_unused_parts
 from mm_assets.stages.documents import across, read_document, write_document
-from mm_assets.stages.ledger import Ledger, ShardState, pending_in, version_manifest
+from mm_assets.stages.ledger import Ledger, ShardState, pending_in, version_manifest, version_numbers
 from mm_assets.stages.packed_shards import written_shard
 from mm_assets.stages.parts import Part, fault_in
-from mm_assets.stages.plan import REJECTS
-from mm_assets.stages.plans import PLAN_LOCK, Plan, read_array, require_plan
-from mm_assets.stages.receipts import read_rejects
+from mm_assets.stages.plans import PLAN_LOCK, Plan, require_plan
 from mm_assets.stages.reporting import add_report
-from mm_assets.stages.running import output_of
+from mm_assets.stages.running import output_of, planned_alike
 from mm_assets.stages.stage import PACKED, RAW
+from mm_assets.stages.tasks import TASKS
 from mm_assets.stages.text_embeddings import TEXT_EMBEDDINGS, read_text, text_fingerprints
-from mm_assets.stages.versions import expired_versions, mend_versions, remove_old_versions, version_numbers
+from mm_assets.stages.versions import HISTORY, expired_versions, mend_versions, remove_old_versions
 from mm_assets.storage import Stat, Storage, sha256_of
 
+__all__ = ["Incomplete", "Published", "Unfit", "beyond_max_rejected", "is_published", "publish"]
+
 _RECEIPT = "work/dataset/receipt.json"
+_MENDING = "work/mending"
+_REPORT = "report.html"
 
 States = Mapping[str, ShardState]
 
@@ -45,10 +49,6 @@ class Incomplete(BuildError):
     def __init__(self, shards: list[str]) -> None:
         more = f" and {len(shards) - 5:,} more" if len(shards) > 5 else ""
         super().__init__(f"Not published yet: {', '.join(shards[:5])}{more} must be built first.")
-
-
-class Unfit(BuildError):
-    """Every shard is built, but the result may not be published."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Published:
 class _DatasetReceipt:
     fingerprint: str
     version: int
+    content: str
+    """The version's own fingerprint, which outlives its manifest here."""
     files: dict[str, Stat | None]
 
 
@@ -87,7 +89,7 @@ def beyond_max_rejected(recipe: Recipe, plan: Plan, stage: str) -> bool:
     for state in across(storage, lambda shard: ledger.state(shard, until=stage), plan.by_name):
         for name in {RAW, stage}.intersection(state.fresh):
             counts.update(state.fresh[name].rejected)
-    return counts.total() - counts["filtered"] > recipe.max_rejected * (plan.rows - counts["filtered"])
+    return (counts.total() - counts["filtered"]) / max(plan.rows - counts["filtered"], 1) > recipe.max_rejected
 
 
 def publish(recipe: Recipe, storage: Storage) -> Published:
@@ -95,33 +97,29 @@ def publish(recipe: Recipe, storage: Storage) -> Published:
     start = time.perf_counter()
     with storage.lock(PLAN_LOCK):
         plan = require_plan(storage)
+        if not all(planned_alike(recipe, plan, stage) for stage in TASKS[recipe.task].values()):
+            raise Incomplete(["plan"])
         states = Ledger(storage, plan).states()
         if behind := list(pending_in(states)):
             raise Incomplete(behind)
-        rejects = _rejects(storage, plan, states)
-        _require_fit(recipe, plan, states, rejects)
+        rejects = gather_rejects(storage, plan, states)
+        require_fit(recipe, plan, states, rejects)
         shards = [written_shard(state.fresh[PACKED]) for state in states.values() if state.fresh[PACKED].rows]
-        content = _content(plan, shards, rejects)
+        content = _Content(recipe, storage, plan, states, shards, rejects)
 
         before = storage.current()
-        latest = next(filter(None, (version_manifest(storage, n) for n in version_numbers(storage)[::-1])), None)
         mend_versions(storage, shards)
-        # The same content is there already if nothing changed, or if a build died just before it switched `current`.
-        if latest and latest.fingerprint == content and _is_whole(storage, latest):
-            manifest = latest
-        else:
-            version = max(latest.version if latest else 0, before or 0) + 1
-            manifest = _write(recipe, storage, plan, states, version, content, shards, rejects)
+        manifest = _with_content(content, before)
         if before != manifest.version:
             storage.set_current(manifest.version)
 
         folder = f"versions/{manifest.version}"
         remove_unused_parts(storage, plan, manifest)
         remove_old_versions(storage, recipe.retention)
-        files = {
-            path: storage.stat(path) for path in (f"{folder}/{name}" for name in [*manifest.files, "manifest.json"])
-        }
-        write_document(storage, _RECEIPT, _DatasetReceipt(_inputs(recipe, plan, states), manifest.version, files))
+        paths = [HISTORY, *(f"{folder}/{name}" for name in (*manifest.files, MANIFEST, _REPORT))]
+        files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
+        inputs = _inputs(recipe, plan, states)
+        write_document(storage, _RECEIPT, _DatasetReceipt(inputs, manifest.version, manifest.fingerprint, files))
     return Published(manifest, storage.url(folder), before != manifest.version, time.perf_counter() - start)
 
 
@@ -131,102 +129,89 @@ def _inputs(recipe: Recipe, plan: Plan, states: States) -> str:
         for state in states.values()
         for receipt in state.fresh.values()
     ]
-    return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts)
+    # Where the plan's files have been made anew, the old ones have to be removed.
+    paths = [file.path for files in (plan.files, *(shard.files for shard in plan.shards)) for file in files.values()]
+    return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts, paths)
 
 
-def _rejects(storage: Storage, plan: Plan, states: States) -> pa.Table:
-    """Every row that is not packed, once, under the first reason that it met, in the source's order."""
-    batches = [pa.RecordBatch.from_pylist([], REJECTS)]
-    with storage.open(plan.files["rejects"].path) as stream:
-        batches += pq.ParquetFile(stream).iter_batches()
-    places = read_array(storage, plan.files["places"])
-    ids = places["id"].copy()
-    for state in states.values():
-        found: dict[str, dict[str, str]] = {}
-        for receipt in state.fresh.values():
-            for reject in read_rejects(storage, receipt):
-                found.setdefault(reject["key"], reject)
-        numbers = places["row"][np.searchsorted(ids, np.array([hash64(key) for key in found], np.uint64))]
-        records = [{**reject, "row": number} for reject, number in zip(found.values(), numbers.tolist(), strict=True)]
-        batches.append(pa.RecordBatch.from_pylist(records, REJECTS))
-    return pa.Table.from_batches(batches).sort_by("row")
+@dataclass(frozen=True)
+class _Content:
+    """All that goes into a version."""
 
+    recipe: Recipe
+    storage: Storage
+    plan: Plan
+    states: States
+    shards: list[WrittenShard]
+    rejects: pa.Table
 
-def _each(rejects: pa.Table) -> Iterator[Reject]:
-    return (Reject(**record) for batch in rejects.to_batches(10_000) for record in batch.to_pylist())
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        plan, listed = self.plan, hashlib.sha256()
+        for reject in each_reject(self.rejects):
+            listed.update(fingerprint(reject.key, reject.row, reject.reason, reject.detail).encode())
+        models = {role: plan.identity(role).fingerprint for role in plan.models}
+        tars = [(shard.name, shard.tar.sha256, shard.index.sha256) for shard in self.shards]
+        return fingerprint(plan.name, plan.task, plan.rows, models, tars, listed.hexdigest())
 
-
-def _require_fit(recipe: Recipe, plan: Plan, states: States, rejects: pa.Table) -> None:
-    packed = [state.fresh[PACKED] for state in states.values()]
-    kept = sum(shard.rows for shard in packed)
-    if kept + len(rejects) != plan.rows:
-        raise Unfit(f"{kept:,} rows are packed and {len(rejects):,} set aside, but the source has {plan.rows:,}.")
-    for shard in packed:
-        if shard.facts["read_back"] != shard.facts["samples"]:
-            raise Unfit(f"{shard.shard} does not read back whole. Materialize its packed_shards with `force: true`.")
-
-    counts: Counter[str] = Counter()
-    examples: dict[str, Reject] = {}
-    for reject in _each(rejects):
-        counts[reject.reason] += 1
-        examples.setdefault(reject.reason, reject)
-    faulty = len(rejects) - counts["filtered"]
-    if kept and faulty <= recipe.max_rejected * (kept + faulty):
-        return
-    if kept:
-        verdict = (
-            f"{faulty:,} of {kept + faulty:,} rows ({faulty / (kept + faulty):.0%}) are faulty, above max_rejected "
-            f"({recipe.max_rejected:g}). Mend them or raise max_rejected; what was encoded is kept."
-        )
-    else:
-        verdict = f"all {plan.rows:,} rows were set aside, so there is no sample to publish, whatever max_rejected is."
-    lines = [
-        f"\n  {count:,} {reason}, such as {examples[reason].key[:200]}: {examples[reason].detail}"
-        for reason, count in counts.most_common()
-    ]
-    raise Unfit(f"Nothing was published: {verdict}{''.join(lines)}")
-
-
-def _content(plan: Plan, shards: list[WrittenShard], rejects: pa.Table) -> str:
-    listed = hashlib.sha256()
-    for reject in _each(rejects):
-        listed.update(fingerprint(reject.key, reject.row, reject.reason, reject.detail).encode())
-    models = {role: plan.identity(role).fingerprint for role in plan.models}
-    tars = [(shard.name, shard.tar.sha256, shard.index.sha256) for shard in shards]
-    return fingerprint(plan.name, plan.task, plan.rows, models, tars, listed.hexdigest())
-
-
-def _is_whole(storage: Storage, manifest: Manifest) -> bool:
-    paths = {f"versions/{manifest.version}/{name}": digest for name, digest in manifest.files.items()}
-    return all(storage.stat(path) and sha256_of(storage, path) == digest for path, digest in paths.items())
-
-
-def _write(
-    recipe: Recipe,
-    storage: Storage,
-    plan: Plan,
-    states: States,
-    version: int,
-    content: str,
-    shards: list[WrittenShard],
-    rejects: pa.Table,
-) -> Manifest:
-    models = {str(role): plan.identity(role).public() for role in plan.models}
-    with storage.staging(f"versions/{version}") as folder:
+    def write(self, folder: str, version: int) -> Manifest:
+        plan = self.plan
         manifest = write_version(
-            storage,
+            self.storage,
             folder,
             version=version,
-            fingerprint=content,
-            recipe=recipe,
-            models=models,
-            shards=shards,
-            rejects=_each(rejects),
+            fingerprint=self.fingerprint,
+            recipe=self.recipe,
+            models={str(role): plan.identity(role).public() for role in plan.models},
+            shards=self.shards,
+            rejects=each_reject(self.rejects),
             rows=plan.rows,
-            empty_prompt=_empty_prompt(storage, plan, states),
+            empty_prompt=_empty_prompt(self.storage, plan, self.states),
         )
-        add_report(recipe, storage, folder, manifest, states)
-    return manifest
+        add_report(self.recipe, self.storage, folder, manifest, self.states)
+        return manifest
+
+
+def _with_content(content: _Content, current: int | None) -> Manifest:
+    """A whole version that holds `content`: the latest, mended if need be, or else a new one."""
+    storage, receipt = content.storage, read_document(content.storage, _RECEIPT, _DatasetReceipt)
+    last = next((n for n in version_numbers(storage)[::-1] if n == current or version_manifest(storage, n)), 0)
+    manifest = version_manifest(storage, last)
+    receipt = receipt if receipt and receipt.version == last else None
+    held = manifest.fingerprint if manifest else receipt.content if receipt else None
+    # The same content is there already if nothing changed, or if a build died just before it switched `current`.
+    if held == content.fingerprint and (whole := _mended(content, last, manifest, receipt)):
+        return whole
+    version = max(last, current or 0) + 1
+    with storage.staging(f"versions/{version}") as folder:
+        return content.write(folder, version)
+
+
+def _mended(content: _Content, version: int, old: Manifest | None, receipt: _DatasetReceipt | None) -> Manifest | None:
+    """Put back a version's lost files, so that its readers can go on. None if they would not be the same files."""
+    storage, folder = content.storage, f"versions/{version}"
+
+    def is_whole(name: str, digest: str) -> bool:
+        return storage.stat(f"{folder}/{name}") is not None and sha256_of(storage, f"{folder}/{name}") == digest
+
+    report, recorded = storage.stat(f"{folder}/{_REPORT}"), receipt and receipt.files.get(f"{folder}/{_REPORT}")
+    has_report = report is not None and (not recorded or recorded.size == report.size)
+    damaged = [name for name, digest in old.files.items() if not is_whole(name, digest)] if old else []
+    if old and has_report and not damaged:
+        return old
+    storage.remove(_MENDING)
+    try:
+        new = content.write(_MENDING, version)
+        if old is None:
+            rewritten = [shard.name for shard in content.shards if not shard.tar.path.startswith(f"{folder}/")]
+            damaged = [*rewritten, *(name for name in new.files if not is_whole(name, new.files[name])), MANIFEST]
+        elif any(new.files.get(name) != old.files[name] for name in damaged):
+            return None
+        for name in damaged if has_report or not storage.stat(f"{_MENDING}/{_REPORT}") else [_REPORT, *damaged]:
+            storage.link(f"{_MENDING}/{name}", f"{folder}/{name}")
+    finally:
+        storage.remove(_MENDING)
+    return old or new
 
 
 def _empty_prompt(storage: Storage, plan: Plan, states: States) -> npt.NDArray[np.float16] | None:

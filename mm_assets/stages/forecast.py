@@ -11,10 +11,10 @@ from pathlib import Path
 from mm_assets.errors import BadSample
 from mm_assets.recipe import Recipe
 from mm_assets.sources.locator import Locator
-from mm_assets.stages.cache import Holders, conditions_of, find_results, part_path
+from mm_assets.stages.cache import Holders, conditions_of, find_results, own_parts, part_path
 from mm_assets.stages.filters import filters_media, screen_captions
 from mm_assets.stages.parts import DamagedPart, Directory, Part, fault_in
-from mm_assets.stages.plan import Draft
+from mm_assets.stages.plan import Draft, standing_caches
 from mm_assets.stages.raw_parquet import local_digest, probe_media, rows_digest, screen_media, with_digests
 from mm_assets.stages.receipts import read_receipt
 from mm_assets.stages.rows import MediaRef, Row
@@ -30,6 +30,8 @@ class ShardForecast:
     """Keys of the rows whose media would be encoded."""
     same_rows: bool
     """`raw_parquet` would give what it gave before: the shard's files were only touched."""
+    same_parts: set[str]
+    """The stages whose part holds just what the shard needs, and would stay."""
 
 
 @dataclass
@@ -44,17 +46,23 @@ class Forecaster:
         rows = self._accepted_rows(name)
         to_encode: Counter[str] = Counter()
         new_media: set[str] = set()
+        same_parts = set()
         for stage in TASKS[recipe.task].values():
             if stage.caching and stage.caching.counts_as:
                 names_of = stage.caching.inputs(recipe, self.draft.plan)
                 needs = {row.key: names_of(row) for row in rows}
                 wanted = {result for results in needs.values() for result in results}
-                missing = wanted.difference(*self._find(stage, name, wanted).values())
+                found, receipt = self._find(stage, name, wanted), read_receipt(storage, stage.name, name)
+                missing = wanted.difference(*found.values())
+                held = found.get(part_path(receipt) or "", {})
+                if receipt and len(wanted) == len(held) >= receipt.reused + receipt.encoded:
+                    same_parts.add(stage.name)
                 to_encode[stage.caching.counts_as] += len(missing)
                 if stage.caching.counts_as == "media":
                     new_media = {key for key, results in needs.items() if missing.intersection(results)}
         before = read_receipt(storage, RAW, name)
-        return ShardForecast(to_encode, new_media, before is not None and before.digest == rows_digest(rows))
+        same_rows = before is not None and before.digest == rows_digest(rows)
+        return ShardForecast(to_encode, new_media, same_rows, same_parts)
 
     @functools.cached_property
     def _locator(self) -> Locator:
@@ -62,16 +70,17 @@ class Forecaster:
 
     def _holders_of(self, stage: str) -> Holders:
         if stage not in self._holders:
-            storage, previous = self.draft.storage, self.draft.previous
-            stands = previous is not None and previous.work == self.draft.plan.work
-            index = previous.caches.get(stage) if previous else None
-            self._holders[stage] = Holders.load(storage, index) if stands else Holders.survey(storage, stage)
+            storage = self.draft.storage
+            standing = standing_caches(storage, self.draft.plan, self.draft.previous)
+            self._holders[stage] = (
+                Holders.survey(storage, stage) if standing is None else Holders.load(storage, standing.get(stage))
+            )
         return self._holders[stage]
 
     def _find(self, stage: Stage, shard: str, wanted: set[str]) -> dict[str, Directory]:
         assert stage.caching
         storage, stamp = self.draft.storage, conditions_of(self.recipe, stage.caching)
-        own = part_path(read_receipt(storage, stage.name, shard))
+        own = own_parts(storage, stage.name, shard, read_receipt(storage, stage.name, shard))
         return find_results(storage, wanted, own, lambda: self._holders_of(stage.name), stamp)
 
     def _accepted_rows(self, shard: str) -> list[Row]:

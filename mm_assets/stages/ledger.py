@@ -76,18 +76,31 @@ class Ledger:
         return dict(zip(names, across(self.storage, self.state, names), strict=True))
 
     @functools.cached_property
-    def _published(self) -> dict[str, str]:
-        """The current version's tars, by SHA-256."""
-        manifest = version_manifest(self.storage, self.storage.current())
-        return {s.sha256: f"versions/{manifest.version}/{s.name}" for s in manifest.shards} if manifest else {}
+    def _published(self) -> tuple[int | None, Manifest | None]:
+        """The version that holds the published tars: the current one, or the latest if `current` is lost."""
+        version = self.storage.current() or max(version_numbers(self.storage), default=None)
+        return version, version_manifest(self.storage, version)
+
+    @functools.cached_property
+    def _listed(self) -> set[tuple[str, str]]:
+        _, manifest = self._published
+        return {(shard.name, shard.sha256) for shard in manifest.shards} if manifest else set()
+
+    def _published_tar(self, name: str, file: StoredFile) -> StoredFile | None:
+        version, manifest = self._published
+        if version is None or (manifest and (name, file.sha256) not in self._listed):
+            return None
+        # With no manifest to say which tar has this name, only its content does: no file has the stamp -1.
+        stamp = file.stamp if manifest else -1
+        return confirmed(self.storage, replace(file, path=f"versions/{version}/{name}", stamp=stamp))
 
     def _located(self, receipt: Receipt) -> Receipt | None:
         files: dict[str, StoredFile] = {}
         for role, file in receipt.files.items():
             found = confirmed(self.storage, file)
             # A published tar is kept only in its versions, so that object storage does not hold it twice.
-            if found is None and role == "tar" and file.sha256 in self._published:
-                found = confirmed(self.storage, replace(file, path=self._published[file.sha256]))
+            if found is None and role == "tar":
+                found = self._published_tar(f"{receipt.shard}.tar", file)
             if found is None:
                 return None
             files[role] = found
@@ -101,6 +114,10 @@ class Ledger:
 
 def pending_in(states: Mapping[str, ShardState]) -> Pending:
     return {name: state.stale for name, state in states.items() if state.stale}
+
+
+def version_numbers(storage: Storage) -> list[int]:
+    return sorted(int(name) for name in storage.names("versions") if name.isdecimal())
 
 
 def version_manifest(storage: Storage, version: int | None) -> Manifest | None:

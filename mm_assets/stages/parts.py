@@ -1,13 +1,14 @@
 """Parts: the immutable Arrow files in which a stage keeps one shard's results, by fingerprint.
 
-Each record batch holds one entry, so a part is written as a stream and read by range. The last batch repeats
-every entry without its data, and is the directory.
+Each entry's data is a record batch of its own, so a part is written as a stream and read by range. The last batch
+is the directory: a row for each entry, with the number of the batch that holds its data.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from mm_assets.errors import BadSample, BuildError
+from mm_assets.fingerprints import fingerprint as digest_of
 from mm_assets.storage import Storage, StoredFile, recording
 
 _SCHEMA = pa.schema(
@@ -24,9 +26,15 @@ _SCHEMA = pa.schema(
         ("piece", pa.int32()),
         ("meta", pa.string()),
         ("sha256", pa.string()),
+        ("batch", pa.int32()),
         ("data", pa.large_binary()),
     ]
 )
+_DATA = _SCHEMA.get_field_index("data")
+_UNLISTED = [pa.nulls(1, kind) for kind in _SCHEMA.types[:_DATA]]
+_NO_DATA = -1
+
+_encode = json.JSONEncoder(sort_keys=True).encode
 
 
 class DamagedPart(BuildError):
@@ -53,6 +61,7 @@ class Slot:
     """An entry as the directory has it."""
 
     batch: int
+    """Negative for an entry without data."""
     piece: int
     meta: dict[str, Any]
     sha256: str
@@ -78,7 +87,8 @@ class PartWriter:
         self._storage, self._path = storage, path
         self._open = ExitStack()
         self._writer: pa.ipc.RecordBatchFileWriter | None = None
-        self._listed: list[tuple[str, int, str, str]] = []
+        self._listed: list[tuple[str, int, str, str, int]] = []
+        self._batches = 0
         self.directory: Directory = {}
 
     def __enter__(self) -> Self:
@@ -88,27 +98,30 @@ class PartWriter:
         self._open.__exit__(*error)
 
     def add(self, entry: Entry) -> None:
-        sha256 = hashlib.sha256(entry.data).hexdigest()
+        sha256, batch = hashlib.sha256(entry.data).hexdigest(), _NO_DATA
+        if entry.data:
+            # Built around the bytes as they are: `pa.array` would cost more than writing a small picture does.
+            buffers = [None, pa.py_buffer(struct.pack("=qq", 0, len(entry.data))), pa.py_buffer(entry.data)]
+            self._write([*_UNLISTED, pa.Array.from_buffers(pa.large_binary(), 1, buffers)])
+            batch, self._batches = self._batches, self._batches + 1
         slots = self.directory.setdefault(entry.fingerprint, [])
-        slots.append(Slot(len(self._listed), entry.piece, entry.meta, sha256))
-        slots.sort(key=lambda slot: slot.piece)
-        self._listed.append((entry.fingerprint, entry.piece, json.dumps(entry.meta, sort_keys=True), sha256))
-        self._write(self._listed[-1:], [entry.data])
+        slots.append(Slot(batch, entry.piece, entry.meta, sha256))
+        if len(slots) > 1:
+            slots.sort(key=lambda slot: slot.piece)
+        self._listed.append((entry.fingerprint, entry.piece, _encode(entry.meta), sha256, batch))
 
     def finish(self) -> StoredFile:
-        self._write(self._listed, [None] * len(self._listed)).close()
+        columns = [[entry[column] for entry in self._listed] for column in range(_DATA)]
+        arrays = [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=False)]
+        self._write([*arrays, pa.nulls(len(self._listed), pa.large_binary())], {"digest": digest_of(columns)}).close()
         self._open.close()
         return self._stream.stored
 
-    def _write(
-        self, listed: Sequence[tuple[object, ...]], data: Sequence[bytes | None]
-    ) -> pa.ipc.RecordBatchFileWriter:
+    def _write(self, columns: list[pa.Array], metadata: dict[str, str] | None = None) -> pa.ipc.RecordBatchFileWriter:
         if self._writer is None:
             self._stream = self._open.enter_context(recording(self._storage, self._path))
             self._writer = pa.ipc.new_file(self._stream, _SCHEMA)
-        columns = [*([entry[column] for entry in listed] for column in range(4)), data]
-        arrays = [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=True)]
-        self._writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA))
+        self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA), custom_metadata=metadata)
         return self._writer
 
 
@@ -123,15 +136,17 @@ class Part:
             raise DamagedPart(storage, path) from None
         try:
             self._reader = pa.ipc.open_file(self._stream, options=pa.ipc.IpcReadOptions(use_threads=False))
-            listing = self._reader.get_batch(self._reader.num_record_batches - 1)
+            listing, metadata = self._reader.get_batch_with_custom_metadata(self._reader.num_record_batches - 1)
             listing.validate(full=True)
-            self._listed = [listing.column(column).to_pylist() for column in range(4)]
-        except (ValueError, OSError) as error:
+            self._listed = [column.to_pylist() for column in listing.columns[:_DATA]]
+            if not metadata or metadata.get(b"digest") != digest_of(self._listed).encode():
+                raise ValueError("the directory is not as it was written")
+        except (ValueError, TypeError, OSError, pa.ArrowNotImplementedError) as error:
             self.close()
             raise self._damage(error) from None
-        self._batches: dict[str, list[int]] = {}
-        for batch, fingerprint in enumerate(self._listed[0]):
-            self._batches.setdefault(fingerprint, []).append(batch)
+        self._rows: dict[str, list[int]] = {}
+        for row, fingerprint in enumerate(self._listed[0]):
+            self._rows.setdefault(fingerprint, []).append(row)
 
     def __enter__(self) -> Self:
         return self
@@ -143,20 +158,19 @@ class Part:
         self._stream.close()
 
     def fingerprints(self) -> list[str]:
-        return list(self._batches)
+        return list(self._rows)
 
     def slots(self, fingerprint: str) -> list[Slot]:
         """The pieces of one result, in order; none if the part does not hold it."""
-        _, pieces, metas, digests = self._listed
-        try:
-            slots = [Slot(i, pieces[i], json.loads(metas[i]), digests[i]) for i in self._batches.get(fingerprint, [])]
-        except ValueError as error:
-            raise self._damage(error) from None
+        _, pieces, metas, digests, batches = self._listed
+        slots = [Slot(batches[i], pieces[i], json.loads(metas[i]), digests[i]) for i in self._rows.get(fingerprint, [])]
         return sorted(slots, key=lambda slot: slot.piece)
 
     def read(self, slot: Slot) -> bytes:
+        if slot.batch == _NO_DATA:
+            return b""
         try:
-            column = self._reader.get_batch(slot.batch).column(4)
+            column = self._reader.get_batch(slot.batch).column(_DATA)
             column.validate(full=True)
             data: bytes = column[0].as_py() or b""
         except (ValueError, OSError) as error:

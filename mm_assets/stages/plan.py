@@ -17,17 +17,15 @@ import pyarrow as pa
 
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.models import Model, TextModel, VideoModel
-from mm_assets.errors import DatasetError
-from mm_assets.fingerprints import fingerprint, hash64
+from mm_assets.fingerprints import fingerprint
 from mm_assets.media.geometry import check_settings
 from mm_assets.recipe import Recipe
-from mm_assets.shards.dataset import Dataset
 from mm_assets.sources.rows import source_signature
-from mm_assets.stages.assignment import Assignment, assign
+from mm_assets.stages.assignment import assign, last_assignment
 from mm_assets.stages.cache import Holders
 from mm_assets.stages.documents import across, new_stem, write_document, write_table
 from mm_assets.stages.ledger import version_manifest
-from mm_assets.stages.parts import Entry, PartWriter
+from mm_assets.stages.parts import Entry, Part, PartWriter
 from mm_assets.stages.plans import (
     PLACE,
     PLAN_FOLDER,
@@ -36,12 +34,11 @@ from mm_assets.stages.plans import (
     Plan,
     PlannedShard,
     Role,
-    read_array,
     read_plan,
     write_array,
 )
 from mm_assets.stages.rows import Row, load_rows, write_rows
-from mm_assets.stages.scanning import Scan
+from mm_assets.stages.scanning import EXAMPLES, Scan
 from mm_assets.stages.tasks import TASKS
 from mm_assets.storage import Storage, StoredFile, confirmed
 
@@ -66,6 +63,21 @@ class Draft:
             return load_rows(self.storage, self.plan.by_name[shard].files["rows"])[:most]
         return [self.scan.row(number) for number in self.members[shard][:most].tolist()]
 
+    def examples(self) -> list[tuple[list[str], list[str | bytes]]]:
+        """The captions and media cells of a few rows."""
+        shard, scan = self.plan.shards[0], self.scan
+        held: dict[str, bytes] = {}
+        if scan and scan.examples:
+            rows = [scan.row(number) for number in scan.examples]
+            held = dict(pair for number in scan.examples for pair in scan.embedded(number))
+        else:
+            # Shards are shuffled, so the first rows of one are a fair sample.
+            rows = self.rows(shard.name, EXAMPLES)
+            if "media" in shard.files:
+                with Part(self.storage, shard.files["media"].path) as part:
+                    held = {ref.digest: part.only(ref.digest)[1] for row in rows for ref in row.media if not ref.typed}
+        return [(row.texts, [ref.typed or held[ref.digest] for ref in row.media]) for row in rows]
+
 
 def recipe_models(recipe: Recipe) -> Models:
     """The encoders that the recipe's task needs, as the recipe sets them."""
@@ -80,7 +92,7 @@ def recipe_models(recipe: Recipe) -> Models:
 def drafting(recipe: Recipe, storage: Storage, models: Models, dry: bool = False) -> Iterator[Draft]:
     """Read the source and work out the plan. A `dry` draft touches no file of the output, and cannot be stored."""
     previous = read_plan(storage)
-    identities = _identities(recipe, storage, models, previous)
+    identities = identify(recipe, storage, models, previous)
     source = _source_fingerprint(recipe)
 
     def completed(plan: Plan) -> Plan:
@@ -93,7 +105,8 @@ def drafting(recipe: Recipe, storage: Storage, models: Models, dry: bool = False
         return
     with tempfile.TemporaryFile(dir=None if dry else storage.scratch()) as spill:
         scan = Scan(recipe, spill, keep_bytes=not dry)
-        members = assign(scan, recipe.validation, recipe.samples_per_shard, _assignment(recipe, storage, previous))
+        size = recipe.samples_per_shard
+        members = assign(scan, recipe.validation, size, last_assignment(storage, previous, size))
         listing, rejected = hashlib.sha256(), Counter[str]()
         for name, numbers in members.items():
             listing.update(name.encode() + scan.ids[numbers].tobytes() + numbers.tobytes())
@@ -134,7 +147,7 @@ def store_plan(draft: Draft) -> Plan:
     return plan
 
 
-def _identities(recipe: Recipe, storage: Storage, models: Models, previous: Plan | None) -> dict[Role, dict[str, Any]]:
+def identify(recipe: Recipe, storage: Storage, models: Models, previous: Plan | None) -> dict[Role, dict[str, Any]]:
     # A hub model stays at the commit of the first build, which the manifest still knows if `work/` is lost.
     manifest = None if previous else version_manifest(storage, storage.current())
     known: Mapping[Any, dict[str, Any]] = previous.models if previous else manifest.models if manifest else {}
@@ -172,27 +185,6 @@ def _shard(storage: Storage, name: str, scan: Scan, numbers: npt.NDArray[np.intp
     return PlannedShard(name, len(numbers), digest, files)
 
 
-def _assignment(recipe: Recipe, storage: Storage, previous: Plan | None) -> Assignment | None:
-    """Where the rows were: by the previous plan or, if that is lost, by the published index."""
-    if previous and confirmed(storage, previous.files["places"]):
-        if previous.samples_per_shard != recipe.samples_per_shard:
-            return None
-        places = read_array(storage, previous.files["places"])
-        return Assignment(list(previous.by_name), places["id"].copy(), places["shard"].copy())
-    manifest = version_manifest(storage, storage.current())
-    if manifest is None or manifest.recipe.get("samples_per_shard") != recipe.samples_per_shard:
-        return None
-    try:
-        index = Dataset(storage.url(f"versions/{manifest.version}")).index(["key", "shard"])
-    except DatasetError:
-        return None
-    positions = {shard.name: position for position, shard in enumerate(manifest.shards)}
-    ids = np.fromiter((hash64(key.as_py()) for key in index["key"]), np.uint64)
-    shards = np.fromiter((positions[name.as_py()] for name in index["shard"]), np.int32)
-    order = np.argsort(ids)
-    return Assignment([name.removesuffix(".tar") for name in positions], ids[order], shards[order])
-
-
 def _write_shard(draft: Draft, scan: Scan, shard: PlannedShard) -> PlannedShard:
     stem, rows = f"{new_stem(PLAN_FOLDER)}.{shard.name}", draft.rows(shard.name)
     files = {"rows": write_rows(draft.storage, f"{stem}.parquet", rows)}
@@ -221,9 +213,20 @@ def _write_listing(draft: Draft, scan: Scan) -> dict[str, StoredFile]:
     }
 
 
+def standing_caches(storage: Storage, plan: Plan, previous: Plan | None) -> dict[str, CacheIndex] | None:
+    """The previous plan's indexes of old parts, if it asked for the same work and they are whole."""
+    if previous is None or previous.work != plan.work:
+        return None
+    files = {stage: index.file for stage, index in previous.caches.items() if index.file}
+    whole = _still_whole(storage, files)
+    return (
+        {stage: replace(previous.caches[stage], file=whole[stage]) for stage in whole} if whole or not files else None
+    )
+
+
 def _caches(storage: Storage, plan: Plan, previous: Plan | None) -> dict[str, CacheIndex]:
-    if previous and previous.work == plan.work:
-        return previous.caches
+    if (standing := standing_caches(storage, plan, previous)) is not None:
+        return standing
     caches = {}
     for stage in TASKS[plan.task].values():
         if stage.caching and (holders := Holders.survey(storage, stage.name)).parts:

@@ -7,7 +7,6 @@ import hashlib
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from mm_assets.errors import BadSample
@@ -66,7 +65,7 @@ def with_digests(row: Row, digests: Mapping[MediaRef, str | BadSample]) -> Row |
         if isinstance(digest, BadSample):
             return digest
         media.append(MediaRef(ref.typed, ref.signature, digest))
-    return replace(row, media=media)
+    return Row(row.key, media, row.texts, row.columns, row.span, row.conversation)
 
 
 def probe_media(
@@ -88,6 +87,9 @@ def screen_media(row: Row, probes: Mapping[str, Probe | BadSample], recipe: Reci
 
 
 def local_digest(path: Path, ref: MediaRef) -> str | BadSample:
+    # If a file that has only just appeared were read, no plan would notice it going again.
+    if ref.signature == "missing":
+        return BadSample("missing", f"There is no file {ref.name}.")
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             return BadSample("missing", f"{ref.name} is not a file.", lasting=bool(ref.signature))
@@ -99,22 +101,26 @@ def local_digest(path: Path, ref: MediaRef) -> str | BadSample:
     except OSError as error:
         if error.errno not in _ABSENT:
             raise
-        # The plan notices a file that appears, unless it was told not to look.
-        return BadSample("missing", f"There is no file {ref.name}.", lasting=ref.signature == "missing")
+        return BadSample("missing", f"There is no file {ref.name}.", lasting=False)
 
 
 def _read(run: ShardRun, refs: dict[str, MediaRef]) -> Iterator[Entry]:
     paths = {name: run.locator.local_path(ref.typed) for name, ref in refs.items()}
     local = {name: path for name, path in paths.items() if path}
-    with ThreadPoolExecutor(8) as threads:
+    threads = ThreadPoolExecutor(8)
+    try:
         digests = threads.map(local_digest, local.values(), (refs[name] for name in local))
         for name, digest in run.timed("read", zip(local, digests, strict=True)):
             yield refusal(name, digest) if isinstance(digest, BadSample) else Entry(name, {"digest": digest})
+    finally:
+        threads.shutdown(cancel_futures=True)
     if remote := [name for name in refs if name not in local]:
         downloads = run.locator.fetch([refs[name].typed for name in remote])
         for name, content in run.timed("download", zip(remote, downloads, strict=True)):
             if isinstance(content, BadSample):
-                yield refusal(name, content)
+                # A plan notices a file appear only if it saw that the file was missing.
+                unwatched = content.reason == "missing" and refs[name].signature != "missing"
+                yield refusal(name, BadSample(content.reason, content.detail, content.lasting and not unwatched))
             else:
                 yield Entry(name, {"digest": hashlib.sha256(content).hexdigest(), "size": len(content)}, content)
 

@@ -17,12 +17,11 @@ from mm_assets.report.tables import Table
 from mm_assets.shards.manifest import Manifest
 from mm_assets.shards.version import INDEX
 from mm_assets.stages.documents import across, read_table
-from mm_assets.stages.ledger import ShardState
+from mm_assets.stages.ledger import ShardState, version_numbers
 from mm_assets.stages.parts import DamagedPart, Part
 from mm_assets.stages.previews import listed_previews, round_trips, why_undecoded
 from mm_assets.stages.receipts import Receipt
 from mm_assets.stages.stage import PACKED
-from mm_assets.stages.versions import version_numbers
 from mm_assets.stages.video_latents import VIDEO_LATENTS
 from mm_assets.storage import Storage
 

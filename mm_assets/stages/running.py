@@ -56,10 +56,15 @@ def is_building(storage: Storage) -> bool:
         return True
 
 
+def planned_alike(recipe: Recipe, plan: Plan, stage: Stage) -> bool:
+    """Whether the recipe still asks of the stage what it did when the plan was made."""
+    return plan.task == recipe.task and plan.settings[stage.name] == fingerprint(stage.settings(recipe, plan))
+
+
 def stage_call(recipe: Recipe, stage: Stage, model: Model[Any] | None = None, force: bool = False) -> StageCall:
     """A call under the stored plan. Refused if the recipe or the model is no longer the one that was planned with."""
     plan = require_plan(output_of(recipe))
-    if plan.task != recipe.task or plan.settings[stage.name] != fingerprint(stage.settings(recipe, plan)):
+    if not planned_alike(recipe, plan, stage):
         raise BuildError(f"The recipe's settings for {stage.name} have changed since the plan was made. {_PLAN_AGAIN}")
     if model and stage.encoder:
         planned = plan.identity(stage.encoder)

@@ -24,6 +24,9 @@ from mm_assets.stages.filters import column_fault
 from mm_assets.stages.rows import MediaRef, Row
 from mm_assets.urls import is_url
 
+EXAMPLES = 24
+"""Rows from which sizes are estimated."""
+
 _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
@@ -42,9 +45,12 @@ class Scan:
     def __init__(self, recipe: Recipe, spill: IO[bytes], keep_bytes: bool) -> None:
         self._recipe, self._spill = recipe, spill
         self.several_captions = len(recipe.source.caption_columns) > 1
-        self.fetches = self.watches_files = False
+        self.watches_files = False
+        self.fetches = is_url(recipe.source.root or recipe.source.path)
         self.table_bytes = 0
         """What the usable rows take, with the media that the table itself holds."""
+        self.examples: list[int] = []
+        """The first rows that hold their own media. Their bytes are kept even without `keep_bytes`."""
         self._first_use: dict[int, int] = {}
         self._read(keep_bytes)
         self._repeated = np.zeros(len(self.ids), np.bool_)
@@ -117,7 +123,11 @@ class Scan:
             if not fault:
                 embedded = [cell for cell in row.media if isinstance(cell, bytes)]
                 self.table_bytes += len(record) + sum(map(len, embedded))
-                position += sum(map(self._spill.write, embedded)) if keep_bytes else 0
+                if embedded and len(self.examples) < EXAMPLES:
+                    self.examples.append(len(ids) - 1)
+                elif not keep_bytes:
+                    continue
+                position += sum(map(self._spill.write, embedded))
         self._spill.flush()
         self.ids, self.groups, self.files, self.contents = (
             np.frombuffer(values, np.uint64) for values in (ids, groups, files, contents)

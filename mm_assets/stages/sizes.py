@@ -21,8 +21,6 @@ from mm_assets.stages.plan import Draft
 from mm_assets.stages.stage import PACKED, RAW
 from mm_assets.stages.tasks import TASKS
 
-SAMPLED_ROWS = 24
-
 Example = tuple[Sequence[str], Sequence[str | bytes]]
 """A row's captions and its media cells."""
 
@@ -43,13 +41,10 @@ def bytes_per_row(recipe: Recipe, draft: Draft, states: Mapping[str, ShardState]
             measured[stage] = sum(size for size, _ in built) / sum(draft.plan.by_name[name].rows for _, name in built)
     if len(measured) == len(TASKS[recipe.task]) or not draft.plan.shards:
         return measured
-    # Shards are shuffled, so the first rows of one are a fair sample.
-    rows = draft.rows(draft.plan.shards[0].name, SAMPLED_ROWS)
-    examples = [(row.texts, [ref.typed for ref in row.media]) for row in rows]
     plan = draft.plan
     grid = plan.identity("video").grid if "video" in plan.models else None
     width = plan.identity("text").width if "text" in plan.models else None
-    return estimate(recipe, examples, grid, width) | measured
+    return estimate(recipe, draft.examples(), grid, width) | measured
 
 
 def estimate(recipe: Recipe, examples: Sequence[Example], grid: Grid | None, width: int | None) -> dict[str, float]:

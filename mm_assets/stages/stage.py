@@ -29,6 +29,8 @@ T = TypeVar("T")
 RAW = "raw_parquet"
 PACKED = "packed_shards"
 
+_TABLES = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".gz")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -42,7 +44,10 @@ class Outcome:
 
 
 Conditions = Callable[[dict[str, Any]], object]
-"""From a result's meta, the settings that shape that kind of result: `frames` does not shape a still picture."""
+"""From a result's meta, the settings that shape that kind of result: `frames` does not shape a still picture.
+
+They are JSON data, and hashable.
+"""
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,11 @@ class ShardRun:
 def source_fingerprint(recipe: Recipe, ref: MediaRef) -> str:
     """Stands for a file as the plan saw it. While it is the same, the file is not read again."""
     # A signature tells one root's file from another's. Without one, only the recipe's own words do.
-    source = recipe.source
-    root = None if ref.signature or is_url(ref.typed) else source.root or source.path.rpartition("/")[0]
+    root = None if ref.signature or is_url(ref.typed) else recipe.source.root or _folder_named(recipe.source.path)
     return fingerprint(ref.typed, ref.signature, root)
+
+
+def _folder_named(source: str) -> str:
+    """A table may be renamed within its folder. Any other source may be a folder itself."""
+    folder, _, name = (source.partition("?")[0] if is_url(source) else source).rpartition("/")
+    return folder if name.lower().endswith(_TABLES) else source

@@ -10,15 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mm_assets.encoders.models import VideoModel
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import hash64
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
+from mm_assets.recipe.folders import check_output
+from mm_assets.recipe.hooks import is_hook, load_hook
+from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import read_rows
 from mm_assets.stages.changes import describe_changes
+from mm_assets.stages.cleaning import remove_unfinished_files
 from mm_assets.stages.dataset import is_published
-from mm_assets.stages.forecast import Forecaster
+from mm_assets.stages.forecast import Forecaster, ShardForecast
 from mm_assets.stages.ledger import WAITING, Ledger, Pending, ShardState, pending_in
-from mm_assets.stages.plan import Draft, Models, drafting, recipe_models, store_plan
+from mm_assets.stages.plan import Draft, Models, drafting, identify, recipe_models, store_plan
 from mm_assets.stages.plans import PLAN_LOCK, Plan
 from mm_assets.stages.running import output_of
 from mm_assets.stages.sizes import bytes_per_row
@@ -61,13 +66,12 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
     with drafting(recipe, storage, recipe_models(recipe) if models is None else models, dry=True) as draft:
         plan, states = draft.plan, Ledger(storage, draft.plan).states()
         pending, forecaster = pending_in(states), Forecaster(recipe, draft)
-        to_encode, new_media, untouched = Counter[str](), array("Q"), set()
+        to_encode, new_media, rewritten = Counter[str](), array("Q"), {}
         for name in pending:
             forecast = forecaster.shard(name)
             to_encode += forecast.to_encode
             new_media.extend(map(hash64, forecast.new_media))
-            if forecast.same_rows and _only_raw_is_due(draft, states[name]):
-                untouched.add(name)
+            rewritten[name] = _rewritten(draft, states[name], forecast)
         rates = bytes_per_row(recipe, draft, states) if pending else {}
         built = sum(receipt.bytes for state in states.values() for receipt in state.fresh.values())
         planned = sum(file.size for file in plan.stored_files()) + _plan_bytes(draft)
@@ -79,10 +83,10 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
             texts_to_encode=to_encode["texts"],
             media_to_encode=to_encode["media"],
             estimated_bytes=built + planned + _stage_bytes(plan, pending, rates),
-            bytes_to_write=_plan_bytes(draft) + _stage_bytes(plan, pending, rates, untouched),
+            bytes_to_write=_plan_bytes(draft) + _stage_bytes(plan, rewritten, rates),
             free_bytes=storage.free_bytes(),
             up_to_date=up_to_date,
-            reasons=reasons or ([] if up_to_date else ["every shard is built, but not yet published as it is"]),
+            reasons=reasons or ([] if up_to_date else ["every shard is built, but publishing or tidying up is due"]),
             pending=pending,
         )
 
@@ -96,12 +100,15 @@ def source_has_changed(recipe: Recipe, models: Models) -> bool:
 
 def check_recipe(recipe: Recipe, models: Models) -> None:
     """Refuse a wrong recipe before the output is touched."""
+    check_output(recipe)
     storage = output_of(recipe)
     require_own_folder(storage)
     if not storage.names("work"):
         next(read_rows(recipe))
-        for model in models.values():
-            model.identify(None)
+        Locator(recipe)
+        identify(recipe, storage, models, None)
+        if isinstance(video := models.get("video"), VideoModel) and is_hook(video.settings.model):
+            load_hook(video.settings.model, video.folder)
 
 
 def make_plan(recipe: Recipe, models: Models) -> Planned:
@@ -114,9 +121,12 @@ def make_plan(recipe: Recipe, models: Models) -> Planned:
         return Planned(store_plan(draft), states, time.perf_counter() - start)
 
 
-def _only_raw_is_due(draft: Draft, state: ShardState) -> bool:
+def _rewritten(draft: Draft, state: ShardState, forecast: ShardForecast) -> set[str]:
+    """The shard's stale stages that would write their result again."""
     same_settings = draft.previous is not None and draft.previous.settings == draft.plan.settings
-    return same_settings and all(stage == RAW or reason == WAITING for stage, reason in state.stale.items())
+    if forecast.same_rows and same_settings and all(name == RAW or why == WAITING for name, why in state.stale.items()):
+        return set()
+    return set(state.stale) - forecast.same_parts
 
 
 def _plan_bytes(draft: Draft) -> int:
@@ -124,22 +134,23 @@ def _plan_bytes(draft: Draft) -> int:
     return round(scan.table_bytes * unwritten / len(scan)) if scan else 0
 
 
-def _stage_bytes(plan: Plan, pending: Pending, rates: Mapping[str, float], untouched: Collection[str] = ()) -> int:
-    due = ((plan.by_name[name].rows, stage) for name in pending if name not in untouched for stage in pending[name])
-    return round(sum(rows * rates[stage] for rows, stage in due))
+def _stage_bytes(plan: Plan, due: Mapping[str, Collection[str]], rates: Mapping[str, float]) -> int:
+    return round(sum(plan.by_name[name].rows * rates[stage] for name, stages in due.items() for stage in stages))
 
 
 def _require_room(recipe: Recipe, draft: Draft, states: Mapping[str, ShardState]) -> None:
-    free, pending = draft.storage.free_bytes(), pending_in(states)
-    if free is None or not pending:
+    pending = pending_in(states)
+    if not pending or draft.storage.free_bytes() is None:
         return
+    remove_unfinished_files(draft.storage, pending)
+    free = draft.storage.free_bytes() or 0
     rates = bytes_per_row(recipe, draft, states)
     if _plan_bytes(draft) + _stage_bytes(draft.plan, pending, rates) <= free:
         return
-    # Only now is it worth reading files to learn which shards were merely touched.
+    # Only now is it worth reading files to learn which parts and shards would stay.
     forecaster = Forecaster(recipe, draft)
-    untouched = {name for name in pending if _only_raw_is_due(draft, states[name]) and forecaster.shard(name).same_rows}
-    needed = _plan_bytes(draft) + _stage_bytes(draft.plan, pending, rates, untouched)
+    rewritten = {name: _rewritten(draft, states[name], forecaster.shard(name)) for name in pending}
+    needed = _plan_bytes(draft) + _stage_bytes(draft.plan, rewritten, rates)
     if needed > free:
         raise BuildError(
             f"Not enough disk space: the build needs about {readable_size(needed)}, and {draft.storage.url()} has "

@@ -11,21 +11,17 @@ from mm_assets.recipe.model import Retention
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.stages.documents import read_document, write_document
-from mm_assets.stages.ledger import version_manifest
+from mm_assets.stages.ledger import version_manifest, version_numbers
 from mm_assets.stages.plans import PLAN_LOCK
 from mm_assets.storage import Storage, confirmed, open_storage
 
-_HISTORY = "work/dataset/superseded.json"
+HISTORY = "work/dataset/superseded.json"
 _DAY = 24 * 3600
 
 
 @dataclass(frozen=True)
 class _History:
     superseded: dict[int, float]
-
-
-def version_numbers(storage: Storage) -> list[int]:
-    return sorted(int(name) for name in storage.names("versions") if name.isdecimal())
 
 
 def require_own_folder(storage: Storage) -> None:
@@ -38,7 +34,7 @@ def require_own_folder(storage: Storage) -> None:
 
 def _superseded(storage: Storage) -> dict[int, float]:
     """When each old version stopped being current. One with no record counts from now."""
-    history = read_document(storage, _HISTORY, _History) or _History({})
+    history = read_document(storage, HISTORY, _History) or _History({})
     current, now = storage.current(), time.time()
     return {number: history.superseded.get(number, now) for number in version_numbers(storage) if number != current}
 
@@ -52,7 +48,7 @@ def expired_versions(storage: Storage, retention: Retention) -> list[int]:
 
 def remove_old_versions(storage: Storage, retention: Retention) -> None:
     """The caller holds the plan's lock."""
-    write_document(storage, _HISTORY, _History(_superseded(storage)))
+    write_document(storage, HISTORY, _History(_superseded(storage)))
     for number in expired_versions(storage, retention):
         # Readers refuse a version without its manifest, so none sees what a killed removal leaves.
         storage.remove(f"versions/{number}/manifest.json")
@@ -60,17 +56,18 @@ def remove_old_versions(storage: Storage, retention: Retention) -> None:
 
 
 def mend_versions(storage: Storage, shards: Sequence[WrittenShard]) -> None:
-    """Put a rewritten tar into each version that lists the same bytes and has lost them.
+    """Put a rewritten tar and its offsets into each version that lists the same bytes and has lost them.
 
     Versions share a tar through hard links, so one that is cut short is so in all, also under a running trainer.
     """
-    rewritten = {shard.tar.sha256: shard.tar for shard in shards if not shard.tar.path.startswith("versions/")}
+    rewritten = {shard.tar.sha256: shard for shard in shards if not shard.tar.path.startswith("versions/")}
     for number in version_numbers(storage) if rewritten else ():
         manifest = version_manifest(storage, number)
         for entry in manifest.shards if manifest else ():
-            tar, path = rewritten.get(entry.sha256), f"versions/{number}/{entry.name}"
-            if tar and not confirmed(storage, replace(tar, path=path)):
-                storage.link(tar.path, path)
+            if shard := rewritten.get(entry.sha256):
+                for file, name in ((shard.tar, entry.name), (shard.idx, f"{entry.name}.idx")):
+                    if not confirmed(storage, replace(file, path=f"versions/{number}/{name}")):
+                        storage.link(file.path, f"versions/{number}/{name}")
 
 
 def pinned_versions(storage: Storage) -> list[int]:
