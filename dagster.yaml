@@ -8,6 +8,10 @@ concurrency:
   runs:
     max_concurrent_runs: 3
 
+# A build is a few runs in a row, and each would wait five seconds.
+run_queue:
+  dequeue_interval_seconds: 1
+
 # Without this, a killed run keeps its slot in the pool.
 run_monitoring:
   enabled: true

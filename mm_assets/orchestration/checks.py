@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from mm_assets.stages.stage import PACKED
 from mm_assets.words import counted
 
 _NUMERIC_FAULTS = ("non_finite", "out_of_range")
+_NAMED_KEYS = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def _finite(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
     if not count:
         return Verdict(True, "Every value is finite and in range.", metadata={"set_aside": 0})
     faults = [example for example in receipt.examples if example[1] in _NUMERIC_FAULTS]
-    # A description is Markdown, so the keys go where they stay text.
+    named = ", ".join(_as_code(key) for key, _, _ in faults[:_NAMED_KEYS])
+    named += f" and {count - _NAMED_KEYS:,} more" if count > _NAMED_KEYS else ""
     shown = {
         "set_aside": count,
         "keys": dg.MetadataValue.text(", ".join(key for key, _, _ in faults)),
@@ -66,9 +69,16 @@ def _finite(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:
     }
     if beyond_max_rejected(recipe, plan, receipt.stage):
         return Verdict(
-            False, f"{count} set aside. The dataset is above max_rejected and will not be published.", True, shown
+            False, f"Set aside: {named}. The dataset is above max_rejected and will not be published.", True, shown
         )
-    return Verdict(False, f"{count} set aside, and not packed.", metadata=shown)
+    return Verdict(False, f"Set aside, and not packed: {named}.", metadata=shown)
+
+
+def _as_code(key: str) -> str:
+    """A description is Markdown. A key stays text on one line, between more backticks than it holds in a row."""
+    line = " ".join(key[:300].splitlines())
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}" if len(fence) > 1 else f"`{line}`"
 
 
 def _round_trip(recipe: Recipe, plan: Plan, receipt: Receipt) -> Verdict:

@@ -14,7 +14,7 @@ from mm_assets.orchestration.assets import recipe_assets
 from mm_assets.orchestration.automation import recipe_schedules, recipe_sensors
 from mm_assets.orchestration.jobs import recipe_jobs
 from mm_assets.orchestration.names import Names
-from mm_assets.orchestration.resources import recipe_resources
+from mm_assets.orchestration.resources import recipe_resources, shards_per_run
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
 
 _FOR_EVERY_RECIPE = ("text_encoder", "video_encoder", "compute")
@@ -55,11 +55,12 @@ def standalone_definitions(recipes: Iterable[RecipeLike]) -> dg.Definitions:
 def _recipe_definitions(
     recipe: Recipe, resources: Mapping[str, Any], run_tags: Mapping[str, Any], pool: str | None
 ) -> dg.Definitions:
-    jobs = recipe_jobs(recipe, run_tags)
+    chosen = recipe_resources(recipe, resources)
+    jobs = recipe_jobs(recipe, run_tags, shards_per_run(recipe, chosen[Names(recipe).of("compute")]))
     return dg.Definitions(
-        assets=recipe_assets(recipe, pool),
+        assets=recipe_assets(recipe, pool, jobs.shards_per_run),
         jobs=[jobs.plan, jobs.shards, jobs.publish],
         sensors=recipe_sensors(recipe, jobs),
         schedules=recipe_schedules(recipe, jobs),
-        resources=recipe_resources(recipe, resources),
+        resources=chosen,
     )

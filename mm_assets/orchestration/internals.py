@@ -7,7 +7,7 @@ shard itself as it finishes, and then gives an output that lets the next step st
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,12 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetC
 from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 from dagster._core.instance.ref import InstanceRef
+from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster_shared.record import replace
 
 RANGE_START_TAG = "dagster/asset_partition_range_start"
 RANGE_END_TAG = "dagster/asset_partition_range_end"
+BACKFILL_TAG = "dagster/backfill"
 _DATA_VERSION_TAG = "dagster/data_version"
 # Capturing a step's output costs two processes a step, and would swallow the progress bar.
 _NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
@@ -34,9 +36,17 @@ def shard_check_spec(
 
 
 def materialization(
-    asset: dg.AssetKey, shard: str, metadata: Mapping[str, Any], version: str, inputs: Mapping[dg.AssetKey, str]
+    asset: dg.AssetKey,
+    shard: str | None,
+    metadata: Mapping[str, Any],
+    version: str,
+    inputs: Mapping[dg.AssetKey, str],
+    since: int | None = None,
 ) -> dg.AssetMaterialization:
-    """With all of its provenance; without that, Dagster would judge staleness by the clock."""
+    """With all of its provenance; without that, Dagster would judge staleness by the clock.
+
+    It becomes unsynced when a shard of its inputs gets another data version after the event `since`, if that is given.
+    """
     tags = {
         _DATA_VERSION_TAG: version,
         "dagster/data_version_is_user_provided": "true",
@@ -44,19 +54,53 @@ def materialization(
     }
     for key, input_version in inputs.items():
         tags[f"dagster/input_data_version/{key.to_user_string()}"] = input_version
-        tags[f"dagster/input_event_pointer/{key.to_user_string()}"] = "NULL"
+        tags[f"dagster/input_event_pointer/{key.to_user_string()}"] = str(since or "NULL")
     return dg.AssetMaterialization(asset, partition=shard, metadata=metadata, tags=tags)
+
+
+def latest(instance: dg.DagsterInstance, asset: dg.AssetKey, shard: str | None = None) -> dg.EventLogRecord | None:
+    wanted = dg.AssetRecordsFilter(asset, asset_partitions=[shard] if shard else None)
+    return next(iter(instance.fetch_materializations(wanted, limit=1).records), None)
 
 
 def on_latest(instance: dg.DagsterInstance, evaluation: dg.AssetCheckEvaluation) -> dg.AssetCheckEvaluation:
     """Tie an evaluation to its shard's latest materialization. The UI shows only one that is so tied."""
-    wanted = dg.AssetRecordsFilter(evaluation.asset_key, asset_partitions=[str(evaluation.partition)])
-    for record in instance.fetch_materializations(wanted, limit=1).records:
-        target = AssetCheckEvaluationTargetMaterializationData(
-            storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
-        )
-        return replace(evaluation, target_materialization_data=target)
-    return evaluation
+    record = latest(instance, evaluation.asset_key, evaluation.partition)
+    if record is None:
+        return evaluation
+    target = AssetCheckEvaluationTargetMaterializationData(
+        storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+    )
+    return replace(evaluation, target_materialization_data=target)
+
+
+def shown_verdicts(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dict[str | None, bool]:
+    """Whether the check passed, for each shard on which the UI shows a result."""
+    return {
+        info.partition_key: info.latest_execution_status == AssetCheckExecutionRecordStatus.SUCCEEDED
+        for info in instance.event_log_storage.get_asset_check_partition_info([check])
+        if info.is_current and info.latest_execution_status != AssetCheckExecutionRecordStatus.PLANNED
+    }
+
+
+def shown_errors(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> set[str | None]:
+    """The shards on which the check has failed as an error, not as a warning."""
+    failed = {shard for shard, passed in shown_verdicts(instance, check).items() if not passed}
+    if not failed:
+        return set()
+    newest_first = instance.event_log_storage.get_asset_check_execution_history(
+        check, limit=4 * len(failed) + 100, status={AssetCheckExecutionRecordStatus.FAILED}
+    )
+    found = [record.evaluation for record in reversed(newest_first) if record.evaluation]
+    severities = {evaluation.partition: evaluation.severity for evaluation in found}
+    return {shard for shard in failed if severities.get(shard) == dg.AssetCheckSeverity.ERROR}
+
+
+def failed_shards(instance: dg.DagsterInstance, asset: dg.AssetKey, partitions: dg.PartitionsDefinition) -> set[str]:
+    """Those that the UI shows in red."""
+    shards = partitions.get_partition_keys(dynamic_partitions_store=instance)
+    statuses = instance.get_status_by_partition(asset, shards, partitions) or {}
+    return {shard for shard, status in statuses.items() if status and status.name == "FAILED"}
 
 
 def silent_output(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> dg.Output[None]:
@@ -64,9 +108,19 @@ def silent_output(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> dg.O
     return dg.Output(None, name, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
 
 
+def runs_in_pools(instance: dg.DagsterInstance) -> set[str]:
+    """The runs that hold a slot, or wait for one."""
+    storage = instance.event_log_storage
+    return storage.get_concurrency_run_ids() if storage.supports_global_concurrency_limits else set()
+
+
 def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
-    if instance.event_log_storage.supports_global_concurrency_limits:
-        instance.event_log_storage.free_concurrency_slots_for_run(run_id)
+    instance.event_log_storage.free_concurrency_slots_for_run(run_id)
+
+
+def was_launched(run: dg.DagsterRun) -> bool:
+    """By the UI or the daemon, as against executed in the process that made it."""
+    return run.remote_job_origin is not None
 
 
 def data_versions(instance: dg.DagsterInstance, asset: dg.AssetKey) -> Mapping[str, str]:
@@ -80,6 +134,34 @@ def data_versions(instance: dg.DagsterInstance, asset: dg.AssetKey) -> Mapping[s
 def assets_in_backfills(instance: dg.DagsterInstance) -> set[dg.AssetKey]:
     backfills = instance.get_backfills(filters=BulkActionsFilter(statuses=[BulkActionStatus.REQUESTED]))
     return {key for backfill in backfills for key in backfill.asset_selection or ()}
+
+
+def was_cancelled(instance: dg.DagsterInstance, backfill_id: str) -> bool:
+    backfill = instance.get_backfill(backfill_id)
+    return backfill is not None and backfill.status in (BulkActionStatus.CANCELING, BulkActionStatus.CANCELED)
+
+
+def retarget_backfill(
+    instance: dg.DagsterInstance,
+    backfill_id: str,
+    shards: Mapping[dg.AssetKey, Collection[str]],
+    gone: Collection[str],
+    dataset: dg.AssetKey,
+) -> None:
+    """Make a backfill, which named its shards before its `plan` ran, follow that plan.
+
+    It loses those that are `gone`. If it is to publish, it gains `shards`. Dagster would fail it for either.
+    """
+    backfill = instance.get_backfill(backfill_id)
+    if backfill is None or backfill.asset_backfill_data is None:
+        return
+    target = backfill.asset_backfill_data.target_subset
+    publishes, subsets = dataset in target.non_partitioned_asset_keys, dict(target.partitions_subsets_by_asset_key)
+    for asset in subsets.keys() & shards.keys():
+        keys = {*subsets[asset].get_partition_keys(), *(shards[asset] if publishes else ())}.difference(gone)
+        subsets[asset] = subsets[asset].empty_subset().with_partition_keys(keys)
+    data = backfill.asset_backfill_data._replace(target_subset=target._replace(partitions_subsets_by_asset_key=subsets))
+    instance.update_backfill(backfill._replace(asset_backfill_data=data))
 
 
 def instance_at(home: Path) -> dg.DagsterInstance:

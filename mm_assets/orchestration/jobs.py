@@ -18,9 +18,10 @@ class Jobs:
     plan: Any
     shards: Any
     publish: Any
+    shards_per_run: int
 
 
-def recipe_jobs(recipe: Recipe, run_tags: Mapping[str, Any]) -> Jobs:
+def recipe_jobs(recipe: Recipe, run_tags: Mapping[str, Any], shards_per_run: int) -> Jobs:
     names = Names(recipe)
 
     def job(name: str, description: str, *assets: str) -> Any:
@@ -37,4 +38,5 @@ def recipe_jobs(recipe: Recipe, run_tags: Mapping[str, Any]) -> Jobs:
         plan=job("build", "Plans. The finishing sensor then builds what is out of date, and publishes.", "plan"),
         shards=job("build_shards", "Brings a range of shards up to date.", *TASKS[recipe.task]),
         publish=job("publish", "Publishes a version, if every shard matches the plan.", "dataset"),
+        shards_per_run=shards_per_run,
     )

@@ -15,6 +15,7 @@ PLAN_TAG = "mm_assets/plan"
 DRIVER_TAG = "mm_assets/driver"
 """On the runs of `mm-assets build`, which finishes its plan by itself."""
 PROCESS_TAG = "mm_assets/process"
+"""The host, id and start time of the run's process."""
 
 
 @dataclass(frozen=True)

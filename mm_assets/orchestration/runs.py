@@ -10,9 +10,7 @@ import dagster as dg
 import psutil
 
 from mm_assets.orchestration import internals
-from mm_assets.orchestration.names import PROCESS_TAG, RECIPE_TAG, Names
-
-SHARDS_PER_RUN = 64
+from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, RECIPE_TAG, Names
 
 _UNFINISHED = [
     dg.DagsterRunStatus.QUEUED,
@@ -64,13 +62,21 @@ def this_process() -> str:
 
 def mark_process(context: dg.AssetExecutionContext) -> None:
     """Where the step's process is the run's, say which it is, so that its death can be noticed."""
-    if PROCESS_TAG not in context.run.tags and context.job_def.executor_def.name == "in_process":
-        context.instance.add_run_tags(context.run.run_id, {PROCESS_TAG: this_process()})
+    run = context.run
+    if not is_command_line(run) and context.job_def.executor_def.name == "in_process":
+        context.instance.add_run_tags(run.run_id, {PROCESS_TAG: f"{this_process()} {run.run_id}"})
 
 
-def _has_died(process: str) -> bool:
-    host, pid, started = process.rsplit(" ", 2)
-    if host != socket.gethostname():
+def is_command_line(run: dg.DagsterRun) -> bool:
+    """Tags alone do not tell, since a run that is launched again from the UI inherits them."""
+    return DRIVER_TAG in run.tags and not internals.was_launched(run)
+
+
+def _has_died(run: dg.DagsterRun) -> bool:
+    if PROCESS_TAG not in run.tags:
+        return False
+    host, pid, started, *owner = run.tags[PROCESS_TAG].split(" ")
+    if host != socket.gethostname() or not (is_command_line(run) or owner == [run.run_id]):
         return False
     try:
         found = psutil.Process(int(pid))
@@ -80,14 +86,18 @@ def _has_died(process: str) -> bool:
 
 
 def close_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """Fail the runs whose process was killed, which would keep their pool slots; returns the unfinished others."""
+    """Fail our runs whose process was killed, and free the pool slots that they keep. Returns the unfinished runs."""
     alive = []
     for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED)):
-        if PROCESS_TAG in run.tags and _has_died(run.tags[PROCESS_TAG]):
-            internals.free_slots(instance, run.run_id)
-            instance.report_run_failed(run, "Its process was killed. The next build finishes its work.")
-        else:
+        if not _has_died(run):
             alive.append(run)
+        # It may have ended, and its process with it, since the list was read.
+        elif (dead := instance.get_run_by_id(run.run_id)) and not dead.is_finished:
+            instance.report_run_failed(dead, "Its process was killed. The next build finishes its work.")
+    if holders := internals.runs_in_pools(instance).difference(run.run_id for run in alive):
+        for run in instance.get_runs(dg.RunsFilter(run_ids=list(holders))):
+            if run.is_finished and (PROCESS_TAG in run.tags or RECIPE_TAG in run.tags):
+                internals.free_slots(instance, run.run_id)
     return alive
 
 

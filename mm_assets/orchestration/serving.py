@@ -13,7 +13,8 @@ from typing import NoReturn
 from mm_assets.errors import UsageError
 from mm_assets.home import RECIPES_VARIABLE, dagster_home, find_recipes
 from mm_assets.orchestration.factory import build_definitions
-from mm_assets.orchestration.instance import prepare_home
+from mm_assets.orchestration.finishing import offer_first_shard
+from mm_assets.orchestration.instance import open_instance
 
 
 def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
@@ -28,7 +29,9 @@ def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         raise UsageError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another with --port.") from None
-    prepare_home()
+    with open_instance() as instance:
+        for recipe in found:
+            offer_first_shard(instance, recipe)
 
     print(
         f"Dagster is starting at http://{host}:{port} with {', '.join(r.name for r in found)}.",
@@ -38,5 +41,7 @@ def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
     environment = os.environ | {"DAGSTER_HOME": str(dagster_home()), "DAGSTER_DISABLE_TELEMETRY": "1"}
     # A script's background job inherits an ignored SIGINT, and Dagster then ignores SIGTERM as well.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    arguments = ["-m", "dagster", "dev", "-m", "mm_assets.definitions", "--host", host, "--port", str(port)]
-    os.execve(sys.executable, [sys.executable, *arguments], environment)
+    # The notice recommends `dg`, which is not installed; and at `info`, each sensor's every tick is two lines.
+    python = [sys.executable, "-W", "ignore:Function `dev_command` is superseded"]
+    arguments = ["-m", "mm_assets.definitions", "--host", host, "--port", str(port), "--log-level", "warning"]
+    os.execve(sys.executable, [*python, "-m", "dagster", "dev", *arguments], environment)

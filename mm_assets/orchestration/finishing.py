@@ -1,0 +1,123 @@
+"""The sensor that finishes a plan which someone has materialized: it builds what is out of date, and publishes."""
+
+import json
+from collections.abc import Collection, Mapping
+
+import dagster as dg
+
+from mm_assets.orchestration import internals
+from mm_assets.orchestration.history import States, catch_up
+from mm_assets.orchestration.jobs import Jobs
+from mm_assets.orchestration.names import PLAN_TAG, Names
+from mm_assets.orchestration.runs import close_dead_runs, is_command_line, is_running, shard_ranges
+from mm_assets.recipe import Recipe
+from mm_assets.stages.dataset import is_published
+from mm_assets.stages.ledger import NEW, Ledger, pending_in
+from mm_assets.stages.plans import Plan, read_plan
+from mm_assets.stages.running import is_building, output_of
+from mm_assets.stages.stage import RAW
+
+BUSY = dg.SkipReason("A build of this recipe is under way.")
+
+# Each of the daemon's runs loads its models anew, which is worth passing over this many shards that are up to date.
+_GAP = 32
+# A tick is cut off after a minute.
+_HISTORY_SECONDS = 15
+# The cursor holds the next of these for the latest plan. Each launches its runs once, so nothing can loop.
+_STEPS = ("read", "encode", "publish", "record", "done")
+
+
+def is_under_way(instance: dg.DagsterInstance, recipe: Recipe) -> bool:
+    """A run or backfill on this instance, or `mm-assets build` on any."""
+    storage = output_of(recipe)
+    return is_running(instance, Names(recipe)) or bool(storage.names("work") and is_building(storage))
+
+
+def offer_first_shard(instance: dg.DagsterInstance, recipe: Recipe) -> None:
+    """The UI refuses "Materialize all" until there is a partition to choose, and only `plan` knows the real ones."""
+    partitions = Names(recipe).of("shards")
+    if not instance.get_dynamic_partitions(partitions):
+        instance.add_dynamic_partitions(partitions, ["val-00000" if recipe.validation == 1 else "train-00000"])
+
+
+def finish_sensor(recipe: Recipe, jobs: Jobs) -> dg.SensorDefinition:
+    names = Names(recipe)
+
+    @dg.sensor(
+        name=names.of("finish"),
+        description="After `plan` is materialized, builds the shards that are out of date and publishes, once.",
+        jobs=[jobs.shards, jobs.publish],
+        # The daemon looks every five seconds, and at five would pass over every other turn.
+        minimum_interval_seconds=3,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def finish(context: dg.SensorEvaluationContext) -> dg.SensorResult | dg.SkipReason:
+        instance, record = context.instance, internals.latest(context.instance, names.asset("plan"))
+        close_dead_runs(instance)
+        if not (record and record.asset_materialization and "token" in record.asset_materialization.metadata):
+            offer_first_shard(instance, recipe)
+            return dg.SkipReason("No plan has been materialized.")
+        token = str(record.asset_materialization.metadata["token"].value)
+        step = json.loads(context.cursor or "{}").get(token, _STEPS[0])
+        if step == "done":
+            return dg.SkipReason("The latest plan has been dealt with.")
+        if is_under_way(instance, recipe):
+            return BUSY
+
+        plan = read_plan(output_of(recipe))
+        if plan is None or plan.token != token:
+            return dg.SensorResult([], "The plan has been replaced from elsewhere.", json.dumps({token: "done"}))
+        states, requests = Ledger(output_of(recipe), plan).states(), list[dg.RunRequest]()
+        if step != "record" and _is_wanted(instance, record.run_id, token):
+            requests = _next_runs(instance, recipe, jobs, plan, states, step)
+        caught_up = catch_up(instance, recipe, plan, states, _HISTORY_SECONDS)
+        if not requests:
+            step = "done" if caught_up else "record"
+            return dg.SensorResult([], "Nothing is left to launch.", json.dumps({token: step}))
+        step = _STEPS[_STEPS.index(step) + 1] if pending_in(states) else "record"
+        return dg.SensorResult(requests, cursor=json.dumps({token: step}))
+
+    return finish
+
+
+def _is_wanted(instance: dg.DagsterInstance, planning_run: str, token: str) -> bool:
+    """Not where the command line builds by itself, nor after any run for this plan has failed or been cancelled."""
+    planner = instance.get_run_by_id(planning_run)
+    if planner is None or is_command_line(planner):
+        return False
+    runs = [planner, *instance.get_runs(dg.RunsFilter(tags={PLAN_TAG: token}))]
+    if backfill := planner.tags.get(internals.BACKFILL_TAG):
+        if internals.was_cancelled(instance, backfill):
+            return False
+        runs += instance.get_runs(dg.RunsFilter(tags={internals.BACKFILL_TAG: backfill}))
+    retried = {run.parent_run_id for run in runs}
+    return all(run.is_success or run.run_id in retried for run in runs)
+
+
+def _next_runs(
+    instance: dg.DagsterInstance, recipe: Recipe, jobs: Jobs, plan: Plan, states: States, step: str
+) -> list[dg.RunRequest]:
+    names, tags = Names(recipe), {PLAN_TAG: plan.token}
+    if is_published(recipe, output_of(recipe), plan, states):
+        return []
+    if not pending_in(states):
+        return [dg.RunRequest(f"{plan.token}/publish", job_name=jobs.publish.name, tags=tags)]
+    if step == "publish":
+        return []
+    order = instance.get_dynamic_partitions(names.of("shards"))
+    return [
+        dg.RunRequest(
+            f"{plan.token}/{step}/{shards.first}",
+            job_name=jobs.shards.name,
+            asset_selection=shards.selection(names),
+            tags=tags | shards.tags,
+        )
+        for shards in shard_ranges(order, _due(states, step), jobs.shards_per_run, _GAP)
+    ]
+
+
+def _due(states: States, step: str) -> Mapping[str, Collection[str]]:
+    """Built shards have their files read first: if those were only touched, no encoding run is launched at all."""
+    pending = pending_in(states)
+    doubtful = {name: [RAW] for name, stale in pending.items() if stale.get(RAW, NEW) != NEW}
+    return doubtful if step == "read" and doubtful else pending
