@@ -9,9 +9,11 @@ validation: 0.02
 media:
   size: [832, 480]
   frames: 81
-  min_frames: 81                 # one shape for all clips; lower it to let in those under five seconds
+  min_frames: 81                 # one shape for all clips
   fps: 16
   # clips: true                  # every window of a long video, and not only its first
+filters:
+  duration: [5.04, null]         # a shorter video cannot give 81 frames; filtered, it does not count as faulty
 captions:
   clean: wan                     # what the pipeline does to a prompt at inference
 text_encoder:

@@ -83,6 +83,8 @@ class Section(BaseModel):
 
 
 class Source(Section):
+    """[Sources](sources.md) has the formats, and how media is found."""
+
     path: Text = Field(
         description="File, glob, folder or URL: Parquet, CSV, TSV, JSON, JSON Lines, WebDataset tars, "
         "or a folder of media with `.txt` captions."
@@ -104,7 +106,7 @@ class Source(Section):
     )
     asset: AssetKey | None = Field(
         None,
-        description="Key of the Dagster asset that makes the table, as a list or as `a/b`. Its materialization starts a rebuild.",
+        description="The Dagster asset that makes the table: `[a, b]` or `a/b`. Its materialization starts a rebuild.",
     )
     immutable: bool = Field(False, description="Media files never change, so known ones are not looked at again.")
     limit: Count | None = Field(None, description="Read only the first so many rows, as `build --limit` does.")
@@ -124,6 +126,8 @@ class Buckets(Section):
 
 
 class Media(Section):
+    """[Pictures and videos](media.md) has the rules, with examples."""
+
     short_side: Side = Field(512, description="The aspect ratio is kept; centre-cropped to the encoder's grid.")
     image_short_side: Side | None = Field(None, description="Another size for still pictures.")
     size: tuple[Side, Side] | None = Field(None, description="One exact width and height, in place of `short_side`.")
@@ -150,6 +154,8 @@ class Media(Section):
 
 
 class Captions(Section):
+    """[Selecting](selecting.md) has examples."""
+
     clean: Literal["safe", "wan", "none"] = Field(
         "safe",
         description="`safe`: Unicode normal form, control characters, white space. "
@@ -179,6 +185,8 @@ class Captions(Section):
 
 
 class Filters(Section):
+    """A row that a filter drops is `filtered`, and does not count towards `max_rejected`."""
+
     min_side: Count | None = Field(None, description="Least width and height of the source, in pixels.")
     aspect_ratio: Range | None = Field(
         None, description="`[least, most]` width over height. `null` leaves an end open."
@@ -208,12 +216,16 @@ class EncoderSettings(Section):
 
 
 class TextEncoderSettings(EncoderSettings):
+    """Only for `task: diffusion`. See [encoders](encoders.md)."""
+
     model: Text = Field("google-t5/t5-small", description="Hub name or folder of a T5, Flan-T5 or UMT5.")
     tokenizer: Text | None = Field(None, description="Hub name or folder of the tokenizer, if not the model's.")
     max_tokens: Annotated[Count, Field(ge=2)] = Field(512, description="A longer caption is cut, its end token kept.")
 
 
 class VideoEncoderSettings(EncoderSettings):
+    """Only for `task: diffusion`. It encodes pictures too. See [encoders](encoders.md)."""
+
     model: Text = Field(
         "dct",
         description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`.",
@@ -222,6 +234,8 @@ class VideoEncoderSettings(EncoderSettings):
 
 
 class Schedule(Section):
+    """It needs Dagster's daemon. See [Dagster](dagster.md)."""
+
     cron: Text = Field(description="When to rebuild, such as `0 3 * * *`.")
     timezone: Text = Field("UTC", description="IANA name, such as `Europe/Paris`.")
 
@@ -242,11 +256,15 @@ class Schedule(Section):
 
 
 class Retention(Section):
+    """A pinned version always stays. See [rebuilding](rebuilding.md)."""
+
     versions: Count = Field(3, description="This many of the latest versions stay.")
     days: Annotated[Number, Field(ge=0)] = Field(14, description="So does any that was superseded under this long ago.")
 
 
 class Compute(Section):
+    """See [deployment](deployment.md)."""
+
     kind: Literal["local", "ray"] = Field("local", description="Where the stages run.")
     devices: Names = Field(
         (), description="`local`: one worker for each, such as `[cuda:0, cuda:1]`. By default each visible GPU."
@@ -264,22 +282,24 @@ class Recipe(Section):
 
     name: Name = Field(description="Prefix of the asset keys: letters, digits, `_` and `-`.")
     task: Task = Field("diffusion", description="What kind of samples to build.")
-    source: Source
+    source: Source = Field(description="Where the rows are, and what their columns hold.")
     output: Text = Field(description="Folder or URL of the dataset.")
     samples_per_shard: Count = Field(1000, description="Rows planned for each shard.")
-    validation: Share = Field(0.0, description="Share of rows, chosen by a hash of the key, in the `val` split.")
+    validation: Share = Field(
+        0.0, description="Share of rows, from 0 to 1, chosen by a hash of the key, in the `val` split."
+    )
     max_rejected: Share = Field(0.25, description="Above this share of faulty rows, nothing is published.")
-    layout: Layout = Field("nemo", description="How a `diffusion` sample is stored.")
+    layout: Layout = Field("nemo", description="How a `diffusion` sample is stored: see the [format](format.md).")
     watch: bool = Field(False, description="Rebuild when the source changes, while Dagster's daemon runs.")
-    schedule: Schedule | None = None
-    media: Media = Media()
-    captions: Captions = Captions()
-    filters: Filters = Filters()
-    text_encoder: TextEncoderSettings = TextEncoderSettings()
-    video_encoder: VideoEncoderSettings = VideoEncoderSettings()
-    retention: Retention = Retention()
-    limits: Limits = Limits()
-    compute: Compute = Compute()
+    schedule: Schedule | None = Field(None, description="Rebuild at set times.")
+    media: Media = Field(Media(), description="Size, frames and rate.")
+    captions: Captions = Field(Captions(), description="Cleaning, prefix and template.")
+    filters: Filters = Field(Filters(), description="Rows to leave out, before any encoding.")
+    text_encoder: TextEncoderSettings = Field(TextEncoderSettings(), description="What embeds the captions.")
+    video_encoder: VideoEncoderSettings = Field(VideoEncoderSettings(), description="What makes the latents.")
+    retention: Retention = Field(Retention(), description="Which old versions stay.")
+    limits: Limits = Field(Limits(), description="What one row may cost before it is set aside.")
+    compute: Compute = Field(Compute(), description="The devices or the cluster to build on.")
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
