@@ -23,6 +23,7 @@ MEDIA_KINDS = ("image", "video")
 PLACEHOLDER = re.compile(r"<(image|video)>")
 
 _IMG_TAG = re.compile(r"""<img\s+src=(?:"([^"]+)"|'([^']+)')\s*/?>""")
+_EITHER = re.compile(f"{PLACEHOLDER.pattern}|{_IMG_TAG.pattern}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = {
     **dict.fromkeys(("human", "user", "prompter"), "user"),
@@ -54,9 +55,9 @@ def parse_conversation(record: Mapping[str, Any], img_tags: bool = True) -> tupl
         media.append(unused[kind].pop(0) if match[1] else _base_name(match[2] or match[3]))
         return f"<{kind}>"
 
-    either = re.compile(f"{PLACEHOLDER.pattern}|{_IMG_TAG.pattern}")
     for turn in turns:
-        turn["text"] = (either if img_tags and turn["role"] == "user" else PLACEHOLDER).sub(take, turn["text"])
+        if "<" in turn["text"]:
+            turn["text"] = (_EITHER if img_tags and turn["role"] == "user" else PLACEHOLDER).sub(take, turn["text"])
     return {"system": system, "turns": turns, "media": kinds}, media
 
 
@@ -96,11 +97,14 @@ def _turns(record: Mapping[str, Any]) -> tuple[str, list[dict[str, str]]]:
     return system, turns
 
 
-def _first(entry: Mapping[str, Any], *names: str) -> Any:
-    return next((entry[name] for name in names if entry.get(name) is not None), None)
+def _first(entry: Mapping[str, Any], name: str, other: str) -> Any:
+    value = entry.get(name)
+    return entry.get(other) if value is None else value
 
 
 def _text(value: Any, what: str) -> str:
+    if isinstance(value, str) and value.isascii():
+        return value
     # An answer such as 2 is often written without quotes.
     if isinstance(value, int | float) and not isinstance(value, bool) and not _is_null(value):
         return str(value)
@@ -113,6 +117,8 @@ def _text(value: Any, what: str) -> str:
 
 def _label(value: Any, number: int) -> str:
     """SteerLM's attributes of a turn, such as `quality:4,humor:0`."""
+    if value is None:
+        return ""
     if isinstance(value, Mapping):
         value = ",".join(f"{name}:{score}" for name, score in value.items() if not _is_null(score))
     return "" if _is_null(value) else _text(value, f"The label of turn {number}")

@@ -39,7 +39,8 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
     """The rows in order, a chunk at a time.
 
     JSON rows and tar samples each name their own columns, so for them a missing column is known only at the end.
-    A source of one chunk is checked before its rows are given.
+    A source of one chunk is checked before its rows are given. So is one with a `limit`, whose reader stops early;
+    its rows past that limit may be left out.
     """
     source = recipe.source
     needed = _needed_columns(recipe)
@@ -67,8 +68,9 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
         if subfolder and source.root is None:
             _move_into(subfolder, rows)
         count += len(rows)
-        if count == len(rows) and not chunk.fixed:
-            unchecked = rows
+        if not chunk.fixed and (count == len(rows) or (source.limit and _missing(needed, list(seen)))):
+            if len(unchecked) < (source.limit or 1):
+                unchecked += rows
         elif rows:
             yield from filter(None, (unchecked, rows))
             unchecked = []
@@ -112,13 +114,16 @@ def _conversation_media(recipe: Recipe) -> str | None:
     return None if recipe.source.media in ("media", "image", "video") else recipe.source.media
 
 
+def _missing(needed: dict[str, str], header: Sequence[str]) -> list[str]:
+    found = set(map(folded, header))
+    return [name for name in needed if found.isdisjoint(TURN_COLUMNS if name == TURN_COLUMNS[0] else [folded(name)])]
+
+
 def _check_columns(needed: dict[str, str], header: Sequence[str], label: str) -> None:
     problems = []
-    for name, key in needed.items():
-        accepted = TURN_COLUMNS if name == TURN_COLUMNS[0] else (folded(name),)
-        if not any(folded(found) in accepted for found in header):
-            near = difflib.get_close_matches(name, header, n=1)
-            problems.append(f"no column {name!r} for {key}" + (f" (did you mean {near[0]!r}?)" if near else ""))
+    for name in _missing(needed, header):
+        near = difflib.get_close_matches(name, header, n=1)
+        problems.append(f"no column {name!r} for {needed[name]}" + (f" (did you mean {near[0]!r}?)" if near else ""))
     if problems:
         names = ", ".join(repr(without_secrets(name)[:60]) for name in header[:50]) or "none"
         raise RecipeError(f"{label} has {', and '.join(problems)}. Its columns are: {names}.")

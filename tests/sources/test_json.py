@@ -114,3 +114,13 @@ def test_a_long_list_is_never_held_whole(tmp_path, monkeypatch, form):
         tracemalloc.stop()
     assert count == 2000
     assert peak < (tmp_path / "t.json").stat().st_size / 4
+
+
+def test_a_reader_that_stops_at_the_limit_still_learns_of_a_missing_column(tmp_path):
+    records = [{"media": f"{number}.jpg"} for number in range(5000)]
+    recipe = recipe_for(tmp_path, "rows.json", limit=3)
+    (tmp_path / "rows.json").write_text(json.dumps(records))
+    with pytest.raises(RecipeError, match="no column 'caption'"):
+        next(read_rows(recipe))
+    (tmp_path / "rows.json").write_text(json.dumps([*records, {"caption": "at last"}]))
+    assert pairs(next(read_rows(recipe))[:3]) == [("0.jpg",), ("1.jpg",), ("2.jpg",)]
