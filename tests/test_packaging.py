@@ -1,0 +1,51 @@
+"""What an installation outside the checkout needs is in the wheel, or is declared."""
+
+import ast
+import re
+import sys
+import tomllib
+import zipfile
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+from hatchling.builders.wheel import WheelBuilder
+
+ROOT = Path(__file__).parent.parent
+# Each is pinned by a declared package, whose version decides it.
+COMES_WITH = {"botocore": "s3fs", "dagster_shared": "dagster", "yarl": "aiohttp"}
+
+
+def normal(requirement):
+    return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def imported_packages():
+    for file in ROOT.glob("mm_assets/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module.partition(".")[0]
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_the_command(tmp_path):
+    (path,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    files = (file for file in ROOT.glob("mm_assets/**/*") if file.is_file() and "__pycache__" not in file.parts)
+    with zipfile.ZipFile(path) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        scripts = wheel.read(next(name for name in wheel.namelist() if name.endswith("entry_points.txt")))
+    assert packed == {file.relative_to(ROOT).as_posix() for file in files}
+    assert "mm_assets/orchestration/dagster.yaml" in packed and b"mm-assets = mm_assets.cli:main" in scripts
+
+
+def test_every_import_is_a_dependency_or_in_an_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [name for extra, names in project["optional-dependencies"].items() if extra != "dev" for name in names]
+    declared, providers = set(map(normal, [*project["dependencies"], *extras])), packages_distributions()
+    third_party = set(imported_packages()) - sys.stdlib_module_names - {"mm_assets", "_typeshed"}
+    undeclared = [
+        name
+        for name in sorted(third_party)
+        if not declared & set(map(normal, [COMES_WITH.get(name, name), *providers.get(name, [])]))
+    ]
+    assert "torch" in third_party and not undeclared
