@@ -64,7 +64,7 @@ def _flags(mask: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(mask.to_numpy(zero_copy_only=False), bool)
 
 
-def changes(before: Rows, now: Rows) -> list[Change]:
+def changes(before: Rows, now: Rows, new_text_encoder: bool) -> list[Change]:
     old, new = before.hashes, now.hashes
     _, in_old, in_new = np.intersect1d(old["key"], new["key"], assume_unique=True, return_indices=True)
     order = np.argsort(in_new)
@@ -86,7 +86,7 @@ def changes(before: Rows, now: Rows) -> list[Change]:
         change("added", now, np.delete(new["position"], in_new)),
         change("removed", before, np.delete(old["position"], in_old)),
         recaptioned,
-        change("re-encoded", now, differing("media_fingerprint")[0]),
+        change("re-encoded", now, new["position"][in_new] if new_text_encoder else differing("media_fingerprint")[0]),
         change("moved to the other split", now, differing("train")[0]),
     ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import statistics
@@ -62,7 +63,9 @@ def excerpt(text: str, length: int = 240) -> str:
 def _since(storage: Storage, folder: str, manifest: Manifest, rows: Rows) -> dict[str, Any] | None:
     try:
         settings = changed_settings(read_manifest(storage, folder), manifest)
-        return {"settings": settings, "changes": changes(hashed_rows(Table(storage, f"{folder}/{INDEX}")), rows)}
+        before = hashed_rows(Table(storage, f"{folder}/{INDEX}"))
+        new_text_encoder = any(name == "text_encoder" for name, _, _ in settings)
+        return {"settings": settings, "changes": changes(before, rows, new_text_encoder)}
     except DatasetError:
         return None
 
@@ -74,6 +77,7 @@ def _share(part: int, whole: int) -> str:
     return f"{share:.1%}".replace(".0%", "%")
 
 
+@functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mm_assets.report"),

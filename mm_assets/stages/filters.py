@@ -18,10 +18,15 @@ from mm_assets.stages.rows import Row
 def _outside(what: str, value: float, bounds: Range | None, key: str) -> BadSample | None:
     low, high = bounds or (None, None)
     if low is not None and value < low:
-        return BadSample("filtered", f"{what} is {value:g}, below the {low:g} of filters.{key}.")
+        return _beyond(what, value, "below", low, key)
     if high is not None and value > high:
-        return BadSample("filtered", f"{what} is {value:g}, above the {high:g} of filters.{key}.")
+        return _beyond(what, value, "above", high, key)
     return None
+
+
+def _beyond(what: str, value: float, side: str, bound: float, key: str) -> BadSample:
+    digits = next((digits for digits in (7, 12) if f"{value:.{digits}g}" != f"{bound:.{digits}g}"), 17)
+    return BadSample("filtered", f"{what} is {value:.{digits}g}, {side} the {bound:.15g} of filters.{key}.")
 
 
 def column_fault(columns: Mapping[str, Any], filters: Filters) -> BadSample | None:
@@ -61,4 +66,4 @@ def media_fault(probe: Probe, row: Row, filters: Filters) -> BadSample | None:
         return fault
     start, end = row.span or (0.0, None)
     seconds = min(probe.duration, probe.duration if end is None else end) - start
-    return _outside("The duration in seconds", round(seconds, 3), filters.duration, "duration")
+    return _outside("The duration in seconds", round(max(seconds, 0.0), 3), filters.duration, "duration")

@@ -28,6 +28,7 @@ _FRAMES = 9
 """Of a clip, the first so many are decoded. The encoders are causal, so the latent's first frames are enough."""
 _LISTED = 24
 """Previews that a receipt names at most."""
+_LISTED_KEYS = ("suspect", "trip", "undecoded")
 # Shared out among the shards, so that a dataset of few shards has a gallery too.
 _SHOWN, _SHOWN_PIXELS, _DECODED, _MEASURED = 16, 24_000_000, 4, 256
 _ROWS_PER_DECODE, _ROWS_PER_MEASURE = 400, 64
@@ -51,7 +52,10 @@ class Previewer:
         # Some of the chosen files may turn out to be bad.
         self._chosen = set(ranked[: 2 * self._shown])
         self._measured = set(ranked[: max(math.ceil(len(ranked) / _ROWS_PER_MEASURE), math.ceil(_MEASURED / shards))])
-        self._seeks_worst = is_dct and 4 * to_encode > len(ranked)
+        is_wholesale = 4 * to_encode > len(ranked)
+        # Stills and clips take different ways through a model, so the first of each is always decoded.
+        self._unseen_kinds = {True, False} if is_wholesale else set()
+        self._seeks_worst = is_dct and is_wholesale
         self._worst: tuple[float, Entry, Clip, Latent] | None = None
         self._undecoded = _NOT_CHOSEN
 
@@ -59,12 +63,14 @@ class Previewer:
         """The entries that are ready to be written. The one that promises the worst round trip waits for `finish`."""
         if not entry.piece and entry.fingerprint in self._measured:
             entry = replace(entry, meta=entry.meta | {"moments": _moments(latent)})
+        is_first, has_room = clip.still in self._unseen_kinds, self._shown > 0 and max(self._owed, self._pixels) > 0
         if entry.piece:
             yield entry
-        elif entry.fingerprint in self._chosen and self._shown and (self._owed > 0 or self._pixels > 0):
+        elif is_first or (has_room and entry.fingerprint in self._chosen):
+            self._unseen_kinds.discard(clip.still)
             self._shown, self._owed, self._decodes = self._shown - 1, self._owed - 1, self._decodes - 1
             self._pixels -= clip.frames[:_FRAMES].size / 3
-            yield self._with_preview(entry, clip, latent, decode=self._decodes >= 0, suspect=False)
+            yield self._with_preview(entry, clip, latent, decode=is_first or self._decodes >= 0, suspect=False)
         elif self._seeks_worst:
             roughness = float(np.square(Latent(latent.bits[_DCT_FINEST, 0, ::2, ::2]).floats()).mean())
             if self._worst is None or roughness > self._worst[0]:
@@ -131,7 +137,7 @@ def preview_facts(results: Results) -> dict[str, Any]:
     """For the receipt: which entries have a preview, without the pictures; and the channels' sums."""
     metas = {name: slots[0].meta for name, slots in sorted(results.directory.items()) if not results.fault(name)}
     listed = [
-        {"name": name} | {key: value for key, value in preview.items() if key in ("suspect", "trip", "undecoded")}
+        {"name": name, "still": meta["still"]} | {key: preview[key] for key in _LISTED_KEYS if key in preview}
         for name, meta in metas.items()
         if (preview := meta.get("preview"))
     ]

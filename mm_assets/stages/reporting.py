@@ -53,7 +53,9 @@ def _latent_gallery(storage: Storage, states: Mapping[str, ShardState]) -> Galle
     decoded = sorted((item for item in listed if "trip" in item[1]), key=lambda item: item[1]["trip"]["psnr"])
     worst = decoded[: min(WORST, len(decoded) // 3)]
     at_random = [item for item in listed if not item[1]["suspect"]]
-    typical = [item for item in at_random if item not in worst][:TYPICAL]
+    rest = [item for item in at_random if item not in worst]
+    first_of_kind = list({item[1]["still"]: item for item in reversed(rest)}.values())
+    typical = sorted(rest, key=lambda item: item not in first_of_kind)[:TYPICAL]
 
     cards = _cards(storage, states, typical + worst)
     return Gallery(

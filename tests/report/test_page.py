@@ -1,0 +1,161 @@
+import re
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from typing import get_args
+
+import pytest
+
+from mm_assets.errors import Reason
+from mm_assets.report.distributions import distributions
+from mm_assets.report.rejects import ADVICE
+from mm_assets.report.tables import Table as Parquet
+from mm_assets.shards.dataset import Dataset
+from tests.projects import TASKS, Project, picture
+from tests.published import Row, publish
+from tests.report.tables import Table, column_of, use_encoder
+from tests.s3 import s3  # noqa: F401
+
+FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+HOSTILE = '<script>alert(1)</script> "><img src=x onerror=alert(2)> {{ 7 * 7 }}'
+
+
+def report_of(result):
+    return Dataset(result.path).storage.read("report.html").decode()
+
+
+def words(result, section):
+    """A section's text, without its markup."""
+    markup = report_of(result).partition(f'<section id="{section}">')[2].partition("</section>")[0]
+    return " ".join(re.sub("<[^>]*>", " ", markup).split())
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*FLAGS.split(), "--disable-sync"])
+        yield browser
+        browser.close()
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_browser_shows_the_report_with_no_error_and_no_request_and_markup_as_text(tmp_path, browser, task):
+    project = Project(tmp_path / "p", task, rows=6, keyed=True)
+    project.build()
+    project.rows[1] |= {"id": f"gone {HOSTILE}", "file": "<b>gone.png"}
+    project.rows[2]["text"] = "x" * 5000
+    project.set_text(0, HOSTILE)
+    url = f"file://{project.build().path}/report.html"
+
+    with browser.new_page(viewport={"width": 400, "height": 800}) as page:
+        events = []
+        for kind in ("console", "pageerror", "dialog"):
+            page.on(kind, lambda event: events.append(event))
+        page.on("request", lambda request: request.url.startswith((url, "data:")) or events.append(request))
+        page.goto(url)
+        assert HOSTILE in page.inner_text("#samples")
+        assert f"gone {HOSTILE}" in page.inner_text("#set-aside")
+        assert page.locator("#totals b").all_inner_texts()[:4] == ["6", "5", "1", "5"]
+        assert page.locator("script, [onerror]").count() == 0
+        widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) == (10 if task in ("diffusion", "control") else 5) and all(widths)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        if task == "diffusion":
+            moving = page.locator("article", has_text="5 frames").get_by_alt_text("decoded")
+            first = moving.screenshot()
+            assert any(moving.screenshot() != first for _ in range(50))
+        assert events == []
+
+
+def test_every_reason_has_advice():
+    assert set(ADVICE) == set(get_args(Reason))
+
+
+def test_changes_are_counted_against_the_version_before(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=12, keyed=True)
+    assert "no earlier version" in words(project.build(), "changes")
+    project.add_rows(4)
+    project.remove_row(11)
+    for number in (0, 1):
+        project.set_text(number, f"a new caption {number}")
+    for number in (1, 2, 3):
+        project.replace_file(number)
+    project.rename_file(4)
+    project.set(filters={"min_side": 16})
+    said = words(project.build(), "changes")
+    assert "since version 1" in said and "filters.min_side null 16" in said
+    assert "Added 4 Removed 1 Re-captioned 2 Re-encoded 3 Moved to the other split 0" in said
+    assert "Removed row-11" in said and "row-0 a photo of cat 0 a new caption 0" in said
+
+    project.set_text(5, "once more")
+    (project.out / "versions/2/index.parquet").write_bytes(b"damaged")
+    assert "could not be read" in words(project.build(), "changes")
+
+
+def test_repeated_media_is_found_by_content_and_across_splits(tmp_path):
+    files = {f"{number}.bmp": picture(min(number // 2, 5) if number < 20 else number) for number in range(24)}
+    result = Table.of_files(tmp_path / "p", files, "clip", validation=0.4).build()
+    splits = {}
+    for key, split in column_of(result, "split").items():
+        splits.setdefault(files[f"{key}.bmp"], []).append(split)
+    leaked = [rows for rows in splits.values() if len(set(rows)) == 2]
+    assert 1 < len(leaked) < 6
+    said = words(result, "duplicates")
+    assert "20 rows share 6 files" in said
+    assert f"In both splits: {len(leaked)} files, with {sum(map(len, leaked))} rows" in said
+    assert "Validation overlaps training" in report_of(result)
+
+
+def test_each_bar_counts_the_values_that_its_label_spans(tmp_path):
+    rows = [Row(shape=(1, 1 + n % 12, 2 + 2 * (n % 7), 2 + 2 * (n % 11)), tokens=1 + n) for n in range(40)]
+    found = distributions(
+        Parquet(Dataset(publish(tmp_path, rows, samples_per_shard=40)).storage, "index.parquet"), "diffusion"
+    )
+    for name, values in {
+        "tokens": [row.tokens for row in rows],
+        "frames": [4 * row.shape[1] - 3 for row in rows],
+        "sequence": [row.shape[1] * row.shape[2] * row.shape[3] // 4 for row in rows],
+    }.items():
+        assert found[name].total == 40 and len(found[name].bars) <= 9
+        for label, count in found[name].bars:
+            ends = [int(end) for end in label.split("–")]
+            assert count == sum(ends[0] <= value <= ends[-1] for value in values), (name, label)
+    shapes = Counter(f"{8 * row.shape[3]}×{8 * row.shape[2]}" for row in rows)
+    assert all(shapes[label] == count for label, count in found["shape"].bars[:-1])
+    assert found["shape"].total == 40
+
+
+def test_equal_inputs_give_equal_bytes_with_no_token_or_path_also_on_object_storage(tmp_path, s3):  # noqa: F811
+    project = Project(tmp_path / "p", rows=5, text_encoder={"max_tokens": 16})
+    project.set(source={"path": str(project.folder / "rows.parquet")})
+    project.set_text(0, "from https://me:secret@127.0.0.1/cat.png?token=secret")
+    local = report_of(project.build())
+    assert "https://127.0.0.1/cat.png" in local and "cut</b> to" in local
+    assert "secret" not in local and str(tmp_path.parent) not in local
+    assert project.settings["text_encoder"]["model"] not in local
+    project.set(output=f"{s3}/out")
+    assert report_of(project.build()) == local
+
+
+def test_publishing_imports_no_torch_and_another_process_writes_the_same_bytes(tmp_path):
+    project = use_encoder(Project(tmp_path / "p", rows=5), "Sound")
+    result = project.build()
+    before = report_of(result)
+    script = f"""
+import sys
+from mm_assets.recipe import load_recipe
+from mm_assets.stages.dataset import publish
+from mm_assets.stages.running import output_of
+recipe = load_recipe({str(project.path)!r})
+publish(recipe, output_of(recipe))
+assert "torch" not in sys.modules
+"""
+    for name in ("report.html", "README.md"):
+        (project.out / "current" / name).unlink()
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=100)
+    assert report_of(result) == before
