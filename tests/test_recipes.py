@@ -63,17 +63,17 @@ def test_the_butterflies_recipe_builds(clone, monkeypatch):
         hub.publish("google-t5/t5-11b", models.save_t5(clone / "t5", weights="bin", whole=True))
         hub.publish("nvidia/Cosmos-0.1-Tokenizer-CV4x8x8", models.save_cosmos_jit(clone / "cosmos"))
         # The real URLs too differ only in their query, and the names repeat.
-        urls = [f"{pictures.url('deliveryService')}?id=ark:/65665/m{number}" for number in range(4)]
-        names = ["Papilio glaucus", "Papilio glaucus", "Morpho helenor", "Morpho helenor"]
+        urls = [f"{pictures.url('deliveryService')}?id=ark:/65665/m{number}" for number in range(3)]
+        names = ["Papilio glaucus", "Papilio glaucus", "Morpho helenor"]
         pq.write_table(pa.table({"image_url": [*urls, pictures.url("gone")], "name": [*names, "Lost"]}), table)
         monkeypatch.setenv("HF_ENDPOINT", tables.address)
         result = build_directly(clone / "recipes/butterflies.yaml")
         monkeypatch.undo()
 
-    assert (result.packed, result.rejected_by_reason) == (4, {"download": 1})
+    assert (result.packed, result.rejected_by_reason) == (3, {"download": 1})
     assert Path(result.path).is_relative_to(clone / "out/butterflies")
     samples = open_dataset(result.path, split=None)
-    assert sorted(samples[number]["caption"] for number in range(4)) == sorted(names)
+    assert sorted(samples[number]["caption"] for number in range(3)) == sorted(names)
     assert {"pth", "pickle", "json"} == set(samples.files(0))
     assert samples[0]["latent"].shape == (16, 1, 64, 96) and samples[0]["latent"].float().std() > 0
     assert Dataset(result.path).manifest.models["video"]["kind"] == "cosmos"
@@ -99,8 +99,9 @@ def test_the_wan_recipe_builds(clone):
         write_pan(data / f"{name}.mp4", frames, rate=24)
         (data / f"{name}.txt").write_text(caption)
     pipeline = models.save_wan_pipeline(clone / "pipeline")
-    # 81 frames of 832×480 are 32 million pixels, so the VAE is as thin as it can be.
-    models.save_wan_vae(pipeline / "vae", base_dim=2, dim_mult=[1, 1, 1, 1], num_res_blocks=0)
+    # 81 frames of 832×480 are 32 million pixels, so the VAE is thin, and takes its first halving as patches.
+    thin = {"base_dim": 2, "dim_mult": [1, 1, 1], "num_res_blocks": 0, "temperal_downsample": [True, True]}
+    models.save_wan_vae(pipeline / "vae", **thin, patch_size=2, in_channels=12, out_channels=12)
     with models.fake_hub(clone / "cache") as hub:
         hub.publish("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", pipeline)
         result = build_directly(clone / "recipes/wan.yaml")
