@@ -14,13 +14,14 @@ from mm_assets.orchestration.history import (
     PLAN_VERSION,
     catch_up,
     out_of_date,
+    register_shards,
     shard_evaluations,
     shard_materialization,
 )
 from mm_assets.orchestration.metadata import dataset_metadata, plan_metadata
 from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.resources import as_model, encoder_keys, models_of
-from mm_assets.orchestration.runs import mark_process
+from mm_assets.orchestration.runs import mark_run
 from mm_assets.recipe import Recipe
 from mm_assets.stages.dataset import Incomplete, Unfit, is_published, publish
 from mm_assets.stages.ledger import Ledger
@@ -55,10 +56,9 @@ def _plan_asset(recipe: Recipe) -> dg.AssetsDefinition:
         required_resource_keys=encoder_keys(recipe),
     )
     def plan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[Any]:
-        mark_process(context)
+        mark_run(context, recipe)
         planned = make_plan(recipe, models_of(recipe, context.resources))
-        _register_shards(context, recipe, planned)
-        catch_up(context.instance, recipe, planned.plan, planned.states, _HISTORY_SECONDS)
+        _adopt_plan(context, recipe, planned)
         for listener in listeners():
             listener.planned(planned.plan, planned.pending)
         return dg.MaterializeResult(metadata=plan_metadata(planned), data_version=dg.DataVersion(PLAN_VERSION))
@@ -66,16 +66,17 @@ def _plan_asset(recipe: Recipe) -> dg.AssetsDefinition:
     return plan
 
 
-def _register_shards(context: dg.AssetExecutionContext, recipe: Recipe, planned: Planned) -> None:
-    instance, names, shards = context.instance, Names(recipe), planned.plan.by_name
-    known = set(instance.get_dynamic_partitions(names.of("shards")))
-    gone = known.difference(shards)
-    instance.add_dynamic_partitions(names.of("shards"), [name for name in shards if name not in known])
+def _adopt_plan(context: dg.AssetExecutionContext, recipe: Recipe, planned: Planned) -> None:
+    """The step's own run, or its backfill, named its shards before this plan was made."""
+    names, plan = Names(recipe), planned.plan
     if backfill := context.run.tags.get(internals.BACKFILL_TAG):
-        due = dict.fromkeys(map(names.asset, TASKS[recipe.task]), planned.pending)
-        internals.retarget_backfill(instance, backfill, due, gone, names.asset("dataset"))
-    for name in gone:
-        instance.delete_dynamic_partition(names.of("shards"), name)
+        assets = [names.asset(stage) for stage in TASKS[recipe.task]]
+        internals.retarget_backfill(
+            context.instance, backfill, assets, names.asset("dataset"), plan.by_name, planned.pending
+        )
+    # Dagster fails a run whose partition is deleted under it, so that is left to the finishing sensor.
+    register_shards(context.instance, recipe, plan, keep=internals.partitions_named(context.run))
+    catch_up(context.instance, context.run, recipe, plan, planned.states, _HISTORY_SECONDS)
 
 
 def _stage_asset(recipe: Recipe, stage: Stage, pool: str | None, shards_per_run: int) -> dg.AssetsDefinition:
@@ -103,7 +104,7 @@ def _stage_asset(recipe: Recipe, stage: Stage, pool: str | None, shards_per_run:
         pool=pool if stage.encoder else None,
     )
     def run_stage(context: dg.AssetExecutionContext, config: StageConfig) -> Iterator[Any]:
-        mark_process(context)
+        mark_run(context, recipe)
         if key not in context.selected_asset_keys:
             yield from _check_shards(context, recipe, stage)
             return
@@ -135,7 +136,7 @@ def _check_shards(context: dg.AssetExecutionContext, recipe: Recipe, stage: Stag
     storage, selected = output_of(recipe), context.selected_asset_check_keys
     plan = require_plan(storage)
     ledger = Ledger(storage, plan)
-    for shard in _planned_shards(context, plan):
+    for shard in _planned_shards(context, plan) if internals.partitions_named(context.run) else plan.by_name:
         state = ledger.state(shard, until=stage.name)
         if stage.name in state.fresh:
             yield from shard_evaluations(context.instance, recipe, plan, state.fresh[stage.name], selected)
@@ -161,7 +162,7 @@ def _dataset_asset(recipe: Recipe) -> dg.AssetsDefinition:
 
     @dg.multi_asset(name=names.of("dataset"), specs=[spec], check_specs=[complete], can_subset=True)
     def dataset(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]:
-        mark_process(context)
+        mark_run(context, recipe)
         for result in _publish(context, recipe) if key in context.selected_asset_keys else [_check_dataset(recipe)]:
             if isinstance(result, dg.MaterializeResult) or context.selected_asset_check_keys:
                 yield result

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import dagster as dg
 
 from mm_assets.orchestration import internals
-from mm_assets.orchestration.history import States, catch_up
+from mm_assets.orchestration.history import States, catch_up, register_shards
 from mm_assets.orchestration.jobs import Jobs
 from mm_assets.orchestration.names import PLAN_TAG, Names
 from mm_assets.orchestration.runs import close_dead_runs, is_command_line, is_running, shard_ranges
@@ -64,13 +64,15 @@ def finish_sensor(recipe: Recipe, jobs: Jobs) -> dg.SensorDefinition:
         if is_under_way(instance, recipe):
             return BUSY
 
-        plan = read_plan(output_of(recipe))
-        if plan is None or plan.token != token:
-            return dg.SensorResult([], "The plan has been replaced from elsewhere.", json.dumps({token: "done"}))
+        plan, planner = read_plan(output_of(recipe)), instance.get_run_by_id(record.run_id)
+        if plan is None or plan.token != token or planner is None:
+            return dg.SensorResult([], "The plan has been replaced, or its run deleted.", json.dumps({token: "done"}))
+        register_shards(instance, recipe, plan)
+        runs = [planner, *instance.get_runs(dg.RunsFilter(tags={PLAN_TAG: token}), ascending=True)]
         states, requests = Ledger(output_of(recipe), plan).states(), list[dg.RunRequest]()
-        if step != "record" and _is_wanted(instance, record.run_id, token):
+        if step != "record" and _is_wanted(instance, runs):
             requests = _next_runs(instance, recipe, jobs, plan, states, step)
-        caught_up = catch_up(instance, recipe, plan, states, _HISTORY_SECONDS)
+        caught_up = catch_up(instance, runs[-1], recipe, plan, states, _HISTORY_SECONDS)
         if not requests:
             step = "done" if caught_up else "record"
             return dg.SensorResult([], "Nothing is left to launch.", json.dumps({token: step}))
@@ -80,16 +82,15 @@ def finish_sensor(recipe: Recipe, jobs: Jobs) -> dg.SensorDefinition:
     return finish
 
 
-def _is_wanted(instance: dg.DagsterInstance, planning_run: str, token: str) -> bool:
+def _is_wanted(instance: dg.DagsterInstance, runs: list[dg.DagsterRun]) -> bool:
     """Not where the command line builds by itself, nor after any run for this plan has failed or been cancelled."""
-    planner = instance.get_run_by_id(planning_run)
-    if planner is None or is_command_line(planner):
+    planner = runs[0]
+    if is_command_line(planner):
         return False
-    runs = [planner, *instance.get_runs(dg.RunsFilter(tags={PLAN_TAG: token}))]
     if backfill := planner.tags.get(internals.BACKFILL_TAG):
         if internals.was_cancelled(instance, backfill):
             return False
-        runs += instance.get_runs(dg.RunsFilter(tags={internals.BACKFILL_TAG: backfill}))
+        runs = [*runs, *instance.get_runs(dg.RunsFilter(tags={internals.BACKFILL_TAG: backfill}))]
     retried = {run.parent_run_id for run in runs}
     return all(run.is_success or run.run_id in retried for run in runs)
 

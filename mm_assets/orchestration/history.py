@@ -29,6 +29,15 @@ Events = Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]
 """Each must be recorded before the next is asked for, since a check points at its materialization."""
 
 
+def register_shards(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, keep: Collection[str] = ()) -> None:
+    """Make the partitions the plan's shards, and `keep`."""
+    partitions = Names(recipe).of("shards")
+    known = set(instance.get_dynamic_partitions(partitions))
+    instance.add_dynamic_partitions(partitions, [name for name in plan.by_name if name not in known])
+    for name in known.difference(plan.by_name, keep):
+        instance.delete_dynamic_partition(partitions, name)
+
+
 def shard_materialization(recipe: Recipe, receipt: Receipt) -> dg.AssetMaterialization:
     names = Names(recipe)
     inputs = {names.asset(name): digest for name, digest in (receipt.follows or {"plan": PLAN_VERSION}).items()}
@@ -56,12 +65,14 @@ def out_of_date(instance: dg.DagsterInstance, recipe: Recipe, shard: str, state:
     return internals.on_latest(instance, UP_TO_DATE.evaluation(Names(recipe).asset(PACKED), shard, verdict))
 
 
-def catch_up(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, states: States, seconds: float) -> bool:
+def catch_up(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, recipe: Recipe, plan: Plan, states: States, seconds: float
+) -> bool:
     """Make the UI show what is on the disk, for about so long. False if some is left for another call."""
     deadline = monotonic() + seconds
     for events in _lacking(instance, recipe, plan, states):
         for event in events:
-            instance.report_runless_asset_event(event)
+            internals.record(instance, run, event)
         if monotonic() > deadline:
             return False
     return True
@@ -83,11 +94,12 @@ def _lacking(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, states: S
         built = {shard: state.fresh[stage] for shard, state in states.items() if stage in state.fresh}
         seen = packed if stage == PACKED else internals.data_versions(instance, asset) if built else {}
         red = _red_shards(instance, names, stage, published) if built and has_failures else set()
+        judged = [internals.shown_verdicts(instance, check) for check in _checks(names, stage) if built]
         for shard, receipt in built.items():
             if seen.get(shard) != receipt.digest or shard in red:
                 yield _shard_events(instance, recipe, plan, receipt)
-            elif stage == PACKED and not up_to_date.get(shard):
-                # Its files were only touched, or the edit was taken back.
+            # A warning goes when the files were only touched, or the edit was taken back.
+            elif any(shard not in shown for shown in judged) or (stage == PACKED and not up_to_date.get(shard)):
                 yield shard_evaluations(instance, recipe, plan, receipt)
     if published:
         yield _dataset_events(instance, recipe)
@@ -95,10 +107,13 @@ def _lacking(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, states: S
 
 def _red_shards(instance: dg.DagsterInstance, names: Names, stage: str, published: bool) -> set[str | None]:
     """A failed run marks all of its range, built or not; and a check's error outlives a raised `max_rejected`."""
-    asset = names.asset(stage)
-    checks = [dg.AssetCheckKey(asset, check.name) for check in SHARD_CHECKS if check.stage == stage and published]
+    checks = _checks(names, stage) if published else []
     errors = (shard for check in checks for shard in internals.shown_errors(instance, check))
-    return {*internals.failed_shards(instance, asset, names.partitions), *errors}
+    return {*internals.failed_shards(instance, names.asset(stage), names.partitions), *errors}
+
+
+def _checks(names: Names, stage: str) -> list[dg.AssetCheckKey]:
+    return [dg.AssetCheckKey(names.asset(stage), check.name) for check in SHARD_CHECKS if check.stage == stage]
 
 
 def _shard_events(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, receipt: Receipt) -> Events:

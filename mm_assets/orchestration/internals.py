@@ -65,13 +65,24 @@ def latest(instance: dg.DagsterInstance, asset: dg.AssetKey, shard: str | None =
 
 def on_latest(instance: dg.DagsterInstance, evaluation: dg.AssetCheckEvaluation) -> dg.AssetCheckEvaluation:
     """Tie an evaluation to its shard's latest materialization. The UI shows only one that is so tied."""
-    record = latest(instance, evaluation.asset_key, evaluation.partition)
-    if record is None:
+    found = latest(instance, evaluation.asset_key, evaluation.partition)
+    if found is None:
         return evaluation
     target = AssetCheckEvaluationTargetMaterializationData(
-        storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+        storage_id=found.storage_id, run_id=found.run_id, timestamp=found.timestamp
     )
     return replace(evaluation, target_materialization_data=target)
+
+
+def record(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, event: dg.AssetMaterialization | dg.AssetCheckEvaluation
+) -> None:
+    """From outside a step. Dagster takes only one runless evaluation of a shard ever, so these go under `run`."""
+    if isinstance(event, dg.AssetMaterialization):
+        instance.report_runless_asset_event(event)
+    else:
+        kind = dg.DagsterEventType.ASSET_CHECK_EVALUATION.value
+        instance.report_dagster_event(dg.DagsterEvent(kind, run.job_name, event_specific_data=event), run.run_id)
 
 
 def shown_verdicts(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> dict[str | None, bool]:
@@ -91,7 +102,7 @@ def shown_errors(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> set[s
     newest_first = instance.event_log_storage.get_asset_check_execution_history(
         check, limit=4 * len(failed) + 100, status={AssetCheckExecutionRecordStatus.FAILED}
     )
-    found = [record.evaluation for record in reversed(newest_first) if record.evaluation]
+    found = [execution.evaluation for execution in reversed(newest_first) if execution.evaluation]
     severities = {evaluation.partition: evaluation.severity for evaluation in found}
     return {shard for shard in failed if severities.get(shard) == dg.AssetCheckSeverity.ERROR}
 
@@ -116,6 +127,11 @@ def runs_in_pools(instance: dg.DagsterInstance) -> set[str]:
 
 def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
     instance.event_log_storage.free_concurrency_slots_for_run(run_id)
+
+
+def partitions_named(run: dg.DagsterRun) -> set[str]:
+    """Its one partition, or the ends of its range."""
+    return {run.tags[tag] for tag in ("dagster/partition", RANGE_START_TAG, RANGE_END_TAG) if tag in run.tags}
 
 
 def was_launched(run: dg.DagsterRun) -> bool:
@@ -144,21 +160,22 @@ def was_cancelled(instance: dg.DagsterInstance, backfill_id: str) -> bool:
 def retarget_backfill(
     instance: dg.DagsterInstance,
     backfill_id: str,
-    shards: Mapping[dg.AssetKey, Collection[str]],
-    gone: Collection[str],
+    assets: Collection[dg.AssetKey],
     dataset: dg.AssetKey,
+    planned: Collection[str],
+    due: Collection[str],
 ) -> None:
-    """Make a backfill, which named its shards before its `plan` ran, follow that plan.
+    """Make a backfill, which named the shards of `assets` before its `plan` ran, follow that plan.
 
-    It loses those that are `gone`. If it is to publish, it gains `shards`. Dagster would fail it for either.
+    It loses those that are not `planned`, and if it is to publish it gains those that are `due`. Either would fail it.
     """
     backfill = instance.get_backfill(backfill_id)
     if backfill is None or backfill.asset_backfill_data is None:
         return
     target = backfill.asset_backfill_data.target_subset
     publishes, subsets = dataset in target.non_partitioned_asset_keys, dict(target.partitions_subsets_by_asset_key)
-    for asset in subsets.keys() & shards.keys():
-        keys = {*subsets[asset].get_partition_keys(), *(shards[asset] if publishes else ())}.difference(gone)
+    for asset in subsets.keys() & assets:
+        keys = {*subsets[asset].get_partition_keys(), *(due if publishes else ())}.intersection(planned)
         subsets[asset] = subsets[asset].empty_subset().with_partition_keys(keys)
     data = backfill.asset_backfill_data._replace(target_subset=target._replace(partitions_subsets_by_asset_key=subsets))
     instance.update_backfill(backfill._replace(asset_backfill_data=data))

@@ -14,8 +14,8 @@ PLAN_TAG = "mm_assets/plan"
 """On the runs that finish a plan: its token."""
 DRIVER_TAG = "mm_assets/driver"
 """On the runs of `mm-assets build`, which finishes its plan by itself."""
-PROCESS_TAG = "mm_assets/process"
-"""The host, id and start time of the run's process."""
+PROCESS_TAG = ".dagster/mm_assets_process"
+"""The host, id and start time of the run's process. The prefix hides it in the UI."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,9 @@ class Names:
 
     @property
     def group(self) -> str:
-        return self.recipe.name.replace("-", "_")
+        """A Python identifier, as a resource's key must be."""
+        name = self.recipe.name.replace("-", "_")
+        return f"recipe_{name}" if name[0].isdigit() else name
 
     def asset(self, name: str) -> dg.AssetKey:
         return dg.AssetKey([self.recipe.name, name])

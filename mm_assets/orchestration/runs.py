@@ -11,6 +11,7 @@ import psutil
 
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, RECIPE_TAG, Names
+from mm_assets.recipe import Recipe
 
 _UNFINISHED = [
     dg.DagsterRunStatus.QUEUED,
@@ -60,11 +61,15 @@ def this_process() -> str:
     return f"{socket.gethostname()} {process.pid} {process.create_time():.0f}"
 
 
-def mark_process(context: dg.AssetExecutionContext) -> None:
-    """Where the step's process is the run's, say which it is, so that its death can be noticed."""
+def mark_run(context: dg.AssetExecutionContext, recipe: Recipe) -> None:
+    """Tag any job's run as the recipe's; and, if it is all in this process, with that, so that its death is noticed."""
     run = context.run
-    if not is_command_line(run) and context.job_def.executor_def.name == "in_process":
-        context.instance.add_run_tags(run.run_id, {PROCESS_TAG: f"{this_process()} {run.run_id}"})
+    if is_command_line(run):
+        return
+    tags = {RECIPE_TAG: recipe.name}
+    if context.job_def.executor_def.name == "in_process":
+        tags[PROCESS_TAG] = f"{this_process()} {run.run_id}"
+    context.instance.add_run_tags(run.run_id, tags)
 
 
 def is_command_line(run: dg.DagsterRun) -> bool:
@@ -96,7 +101,7 @@ def close_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
             instance.report_run_failed(dead, "Its process was killed. The next build finishes its work.")
     if holders := internals.runs_in_pools(instance).difference(run.run_id for run in alive):
         for run in instance.get_runs(dg.RunsFilter(run_ids=list(holders))):
-            if run.is_finished and (PROCESS_TAG in run.tags or RECIPE_TAG in run.tags):
+            if run.is_finished and RECIPE_TAG in run.tags:
                 internals.free_slots(instance, run.run_id)
     return alive
 
