@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from mm_assets.stages.progress import listeners
 from mm_assets.stages.receipts import Receipt, folder_of, read_receipt
 from mm_assets.stages.rows import Row
 from mm_assets.stages.stage import Caching, Outcome, ShardRun
-from mm_assets.storage import Storage, StoredFile, confirmed
+from mm_assets.storage import Storage, StoredFile, confirmed, sha256_of
 
 T = TypeVar("T")
 
@@ -183,7 +184,7 @@ def update_part(run: ShardRun, wanted: Mapping[str, T], make: Callable[[dict[str
                     listener.advanced(run.stage.name, run.shard.name, (len(made) + len(reusable)) / len(wanted))
 
         add_new([name for name in wanted if name not in reusable])
-        if not writer.directory and (kept := _unchanged_part(run, found)):
+        if not writer.directory and (kept := _unchanged_part(run, own, found)):
             return Results(kept, found[kept.path], made, passing)
         with run.timing("write"):
             damaged = [name for path, directory in found.items() for name in _copy(storage, path, directory, writer)]
@@ -192,13 +193,21 @@ def update_part(run: ShardRun, wanted: Mapping[str, T], make: Callable[[dict[str
             return Results(writer.finish(), writer.directory, made, passing)
 
 
-def _unchanged_part(run: ShardRun, found: dict[str, Directory]) -> StoredFile | None:
-    own = part_path(run.previous)
-    if not run.previous or not own or list(found) != [own]:
+def _unchanged_part(run: ShardRun, own: Sequence[str], found: dict[str, Directory]) -> StoredFile | None:
+    """The shard's own part that holds just what was `found`, if there is one and it is whole."""
+    if len(found) != 1 or (path := next(iter(found))) not in own:
         return None
-    with Part(run.storage, own) as part:
-        exact = len(part.fingerprints()) == len(found[own])
-    return confirmed(run.storage, run.previous.files["part"]) if exact else None
+    with suppress(DamagedPart), Part(run.storage, path) as part:
+        if len(part.fingerprints()) != len(found[path]):
+            return None
+        if run.previous and path == part_path(run.previous):
+            return confirmed(run.storage, run.previous.files["part"])
+        # No receipt vouches for it, but each entry has its own digest.
+        for slot in (slot for slots in found[path].values() for slot in slots):
+            part.read(slot)
+        if stat := run.storage.stat(path):
+            return StoredFile(path, stat.size, sha256_of(run.storage, path), stat.stamp)
+    return None
 
 
 def _copy(storage: Storage, path: str, directory: Directory, writer: PartWriter) -> list[str]:

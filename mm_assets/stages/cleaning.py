@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from mm_assets.shards.manifest import Manifest
@@ -13,19 +14,19 @@ from mm_assets.stages.tasks import TASKS
 from mm_assets.storage import LockHeld, Storage
 
 
-def remove_unfinished_files(storage: Storage, pending: Pending) -> None:
-    """What a killed build was writing takes room from the next. The caller holds the plan's lock."""
+def remove_leftovers(storage: Storage, previous: Plan | None, pending: Pending) -> None:
+    """What killed and failed builds wrote takes room from the next. Whole parts stay, since they can be reused.
 
-    def unfinished(folder: str) -> list[str]:
-        return [f"{folder}/{name}" for name in storage.names(folder) if name.endswith(".tmp")]
+    The caller holds the plan's lock.
+    """
 
-    for path in unfinished(PLAN_FOLDER):
-        storage.remove(path)
-    for place in ((stage, shard) for shard, stages in pending.items() for stage in stages):
-        if unfinished(folder_of(*place)):
-            with suppress(LockHeld), storage.lock(lock_name(*place), wait=False):
-                for path in unfinished(folder_of(*place)):
-                    storage.remove(path)
+    def leftovers(stage: str, shard: str) -> list[str]:
+        return [path for path in _unlisted(storage, stage, shard) if not path.endswith(".arrow")]
+
+    _remove_other_plans(storage, previous)
+    for shard, stages in pending.items():
+        for stage in stages:
+            _remove(storage, stage, shard, leftovers)
 
 
 def remove_unused_parts(storage: Storage, plan: Plan, manifest: Manifest) -> None:
@@ -33,21 +34,31 @@ def remove_unused_parts(storage: Storage, plan: Plan, manifest: Manifest) -> Non
     published = {shard.sha256 for shard in manifest.shards}
 
     def surplus(stage: str, shard: str) -> list[str]:
-        folder = folder_of(stage, shard)
         if stage not in TASKS[plan.task] or shard not in plan.by_name:
-            return [folder]
-        receipt = read_receipt(storage, stage, shard)
-        files = receipt.files.values() if receipt else ()
-        needed = {receipt_path(stage, shard), *(file.path for file in files if file.sha256 not in published)}
-        return [path for name in storage.names(folder) if (path := f"{folder}/{name}") not in needed]
-
-    def clean(place: tuple[str, str]) -> None:
-        if surplus(*place):
-            with suppress(LockHeld), storage.lock(lock_name(*place), wait=False):
-                for path in surplus(*place):
-                    storage.remove(path)
+            return [folder_of(stage, shard)]
+        return _unlisted(storage, stage, shard, published)
 
     stages = sorted({stage for task in TASKS.values() for stage in task})
-    across(storage, clean, [(stage, shard) for stage in stages for shard in storage.names(f"work/{stage}")])
-    needed = {PLAN_PATH, *(file.path for file in plan.stored_files())}
+    places = [(stage, shard) for stage in stages for shard in storage.names(f"work/{stage}")]
+    across(storage, lambda place: _remove(storage, *place, surplus), places)
+    _remove_other_plans(storage, plan)
+
+
+def _unlisted(storage: Storage, stage: str, shard: str, published: Container[str] = ()) -> list[str]:
+    """The shard's files that its receipt does not name, and those whose SHA-256 is among the `published`."""
+    folder, receipt = folder_of(stage, shard), read_receipt(storage, stage, shard)
+    files = receipt.files.values() if receipt else ()
+    needed = {receipt_path(stage, shard), *(file.path for file in files if file.sha256 not in published)}
+    return [path for name in storage.names(folder) if (path := f"{folder}/{name}") not in needed]
+
+
+def _remove(storage: Storage, stage: str, shard: str, surplus: Callable[[str, str], list[str]]) -> None:
+    if surplus(stage, shard):
+        with suppress(LockHeld), storage.lock(lock_name(stage, shard), wait=False):
+            for path in surplus(stage, shard):
+                storage.remove(path)
+
+
+def _remove_other_plans(storage: Storage, plan: Plan | None) -> None:
+    needed = {PLAN_PATH, *(file.path for file in (plan.stored_files() if plan else ()))}
     across(storage, storage.remove, sorted({f"{PLAN_FOLDER}/{name}" for name in storage.names(PLAN_FOLDER)} - needed))

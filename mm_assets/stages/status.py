@@ -19,7 +19,7 @@ from mm_assets.recipe.hooks import is_hook, load_hook
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import read_rows
 from mm_assets.stages.changes import describe_changes
-from mm_assets.stages.cleaning import remove_unfinished_files
+from mm_assets.stages.cleaning import remove_leftovers
 from mm_assets.stages.dataset import is_published
 from mm_assets.stages.forecast import Forecaster, ShardForecast
 from mm_assets.stages.ledger import WAITING, Ledger, Pending, ShardState, pending_in
@@ -142,7 +142,7 @@ def _require_room(recipe: Recipe, draft: Draft, states: Mapping[str, ShardState]
     pending = pending_in(states)
     if not pending or draft.storage.free_bytes() is None:
         return
-    remove_unfinished_files(draft.storage, pending)
+    remove_leftovers(draft.storage, draft.previous, pending)
     free = draft.storage.free_bytes() or 0
     rates = bytes_per_row(recipe, draft, states)
     if _plan_bytes(draft) + _stage_bytes(draft.plan, pending, rates) <= free:
