@@ -1,0 +1,63 @@
+"""Real `mm-assets build` processes, and ways to end them."""
+
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+@contextmanager
+def building(project):
+    """In a process group of its own, as in a terminal."""
+    command = [sys.executable, "-m", "mm_assets", "build", project.path, "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell ignores Ctrl-C for what it starts in the background, and the build would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        signal.signal(signal.SIGINT, before)
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_file(process, folder, *patterns):
+    """Until a file that matches appears, or is written again."""
+
+    def seen():
+        with suppress(FileNotFoundError):
+            return {(file, file.lstat().st_mtime_ns) for pattern in patterns for file in folder.glob(pattern)}
+        return set()
+
+    before = seen()
+    while not seen() - before:
+        assert process.poll() is None, f"the build ended before it wrote {patterns}: {process.stderr.read()}"
+        time.sleep(0.002)
+
+
+def descendants(pid):
+    return psutil.Process(pid).children(recursive=True)
+
+
+def kill_alone(pid):
+    """`kill -9` of the main process only. Returns the descendants that outlive it by ten seconds."""
+    process = psutil.Process(pid)
+    process.suspend()
+    others = descendants(pid)
+    process.kill()
+    return survivors(others)
+
+
+def survivors(processes, seconds=10):
+    def is_alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    deadline = time.monotonic() + seconds
+    while (processes := list(filter(is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return processes

@@ -1,0 +1,70 @@
+"""Builds that are checked, or taken one stage at a time."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.verify import verify
+from mm_assets.stages.dataset import publish
+from mm_assets.stages.plan import recipe_models
+from mm_assets.stages.running import output_of, run_shard, stage_call
+from mm_assets.stages.status import make_plan
+from mm_assets.stages.tasks import TASKS
+from tests.projects import assert_same_samples
+
+_BUILT = {}
+
+
+def work_of(result):
+    return result.texts_encoded, result.media_encoded, result.shards_written
+
+
+def assert_sound(project, result):
+    """The version verifies, has each row once, and holds what a build from nothing does."""
+    assert verify(project.out / "current").problems == []
+    dataset = Dataset(result.path)
+    packed, rejected = set(dataset.index(["key"])["key"].to_pylist()), dataset.rejects()["row"].to_pylist()
+    assert len(packed) + len(set(rejected)) == len(packed) + len(rejected) == len(project.rows) == result.rows
+    assert_same_samples(result.path, _from_nothing(project))
+
+
+def _from_nothing(project):
+    """Built once for each content of the project's files, since many tests change only the output or an mtime."""
+    digest = hashlib.sha256(os.fsencode(project.folder))
+    for entry in sorted(set(project.folder.iterdir()) - {project.out}):
+        for file in sorted(entry.rglob("*")) if entry.is_dir() else [entry]:
+            digest.update(os.fsencode(file) + (file.read_bytes() if file.is_file() else b""))
+    if digest.digest() not in _BUILT:
+        _BUILT[digest.digest()] = project.from_nothing()
+    return _BUILT[digest.digest()]
+
+
+def files_in(folder):
+    """Each file's size and mtime, by relative path."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {path.relative_to(folder).as_posix(): (path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+
+
+def size_of(folder):
+    """Hard links count once."""
+    return sum({(folder / name).stat().st_ino: size for name, (size, _) in files_in(folder).items()}.values())
+
+
+def cut_short(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def build_with(project, after, disturb):
+    """One build, in which `disturb` is called once the stage `after` is done. Returns the version's path."""
+    recipe = project.recipe
+    models = recipe_models(recipe)
+    plan = make_plan(recipe, models).plan
+    if after == "plan":
+        disturb()
+    for stage in TASKS[recipe.task].values():
+        for shard in plan.by_name:
+            run_shard(stage_call(recipe, stage, models.get(stage.encoder)), shard)
+        if after == stage.name:
+            disturb()
+    return publish(recipe, output_of(recipe)).path

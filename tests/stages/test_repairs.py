@@ -1,0 +1,154 @@
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from mm_assets.errors import BuildError
+from mm_assets.shards.verify import verify
+from tests.projects import TASKS, Project, assert_same_samples, picture, rejects_of, tars_of, tiny_t5
+from tests.stages.steps import assert_sound, build_with, cut_short, files_in, work_of
+
+
+def kinds_of_files(project):
+    """Each file of the current version and of `work/`, by a name that does not change when it is written again."""
+    found = {f"current/{name}": project.out / "current" / name for name in files_in(project.out / "current")}
+    for name in files_in(project.out / "work"):
+        found["work/" + re.sub("[0-9a-f]{16}", "*", name)] = project.out / "work" / name
+    return {kind: file for kind, file in found.items() if not re.search("locks/|train-0000[1-9]", kind)}
+
+
+@pytest.mark.parametrize(("task", "cells", "damage"), [("diffusion", "paths", cut_short), ("clip", "bytes", os.remove)])
+def test_any_one_file_is_mended_with_the_least_work(tmp_path, task, cells, damage):
+    project = Project(tmp_path / "p", task, rows=7, keyed=True, cells=cells, max_rejected=0.5, samples_per_shard=5)
+    project.build()
+    project.replace_file(0, b"no picture")
+    project.set_text(1, "")
+    first = project.build()
+    published = {name: (project.out / "current" / name).read_bytes() for name in files_in(first.path)}
+    kinds = sorted(kinds_of_files(project))
+    assert {"work/plan/plan.json", "current/manifest.json", "current/report.html"} < set(kinds)
+    for kind in kinds:
+        if kind not in kinds_of_files(project):
+            continue  # An index of old parts, which the last repair made needless.
+        damage(kinds_of_files(project)[kind])
+        assert not project.status().up_to_date or kind.endswith(".npy"), kind
+        result = project.build()
+        texts, media, shards = work_of(result)
+        part = kind.split("/")[1] if kind.endswith(".arrow") else None
+        assert (texts > 0, media > 0) == (part == "text_embeddings", part in ("video_latents", "pictures")), kind
+        # A version's `.idx` may be a hard link to the stage's own.
+        assert shards == ("packed_shards" in kind or kind.endswith(".tar")) or (kind.endswith(".idx") and shards), kind
+        assert result.version == first.version, kind
+        for name, content in published.items():
+            now = (project.out / "current" / name).read_bytes()
+            assert now == content or (name == "report.html" and now.rstrip().endswith(b"</html>")), (kind, name)
+        assert project.status().up_to_date, kind
+    assert_sound(project, result)
+    assert set(kinds_of_files(project)) - set(kinds) <= {kind for kind in kinds_of_files(project) if ".npy" in kind}
+
+
+def test_a_lost_current_is_only_linked_again(tmp_path):
+    project = Project(tmp_path / "p", "clip")
+    project.build()
+    (project.out / "current").unlink()
+    result = project.build()
+    assert (work_of(result), os.readlink(project.out / "current")) == ((0, 0, 0), "versions/1")
+
+
+@pytest.mark.parametrize("name", ["train-00000.tar", "train-00000.tar.idx"])
+def test_a_shared_file_is_mended_in_older_versions_too(tmp_path, name):
+    project = Project(tmp_path / "p", "clip", rows=4)
+    old = project.build()
+    project.add_rows(1)
+    project.build()
+    cut_short(project.out / "current" / name)
+    assert verify(old.path).problems
+    assert work_of(project.build()) == (0, 0, 1)
+    assert verify(old.path).problems == verify(project.out).problems == []
+
+
+def test_without_work_the_rows_keep_their_shards_and_the_version_stays(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=6)
+    project.build()
+    project.add_rows(5)
+    before = project.build()
+    shutil.rmtree(project.out / "work")
+    assert project.build().version == before.version
+
+
+def test_without_versions_the_shards_are_only_packed(tmp_path):
+    project = Project(tmp_path / "p", "clip")
+    tars = tars_of(project.build().path)
+    shutil.rmtree(project.out / "versions")
+    result = project.build()
+    assert (work_of(result), result.version, tars_of(result.path)) == ((0, 0, 3), 2, tars)
+
+
+def test_a_flipped_bit_in_a_part_costs_only_its_sample(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=4)
+    project.build()
+    (part,) = project.out.glob("work/pictures/*/*.arrow")
+    content = bytearray(part.read_bytes())
+    content[content.index(b"JFIF") + 300] ^= 1
+    part.write_bytes(content)
+    result = project.build()
+    assert (work_of(result), result.version) == ((0, 1, 0), 1)
+
+
+@pytest.mark.parametrize(
+    ("task", "cells", "command"),
+    [
+        ("diffusion", "paths", "mv"),
+        ("diffusion", "paths", "cp -r"),
+        ("control", "paths", "cp -rL"),
+        ("conversation", "bytes", "cp -r"),
+    ],
+)
+def test_a_moved_or_copied_project_redoes_nothing(tmp_path, task, cells, command):
+    project = Project(tmp_path / "here", task, rows=6, cells=cells)
+    if task == "diffusion":
+        shutil.copytree(tiny_t5(), project.folder / "t5")
+        project.set(text_encoder={"model": "t5"})
+    project.build()
+    project.add_rows(1)
+    project.build()
+    subprocess.run([*command.split(), project.folder, tmp_path / "there"], check=True)
+    shutil.rmtree(project.folder, ignore_errors=True)
+    project.folder = tmp_path / "there"
+    status, result = project.status(), project.build()
+    assert (status.texts_to_encode, status.media_to_encode, work_of(result), result.version) == (0, 0, (0, 0, 0), 2)
+    assert project.status().up_to_date
+    assert_sound(project, result)
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("after", ["plan", "raw_parquet"])
+def test_a_file_edited_during_a_build_never_passes_for_what_it_was(tmp_path, task, after):
+    project = Project(tmp_path / "p", task, rows=4, keyed=True)
+    original = project.file(0).read_bytes()
+    during = build_with(project, after, lambda: project.replace_file(0))
+    if after == "plan":
+        assert_same_samples(during, project.from_nothing())
+    else:
+        assert rejects_of(during) == {"row-0": "missing"}
+    project.replace_file(0, original)
+    result = project.build()
+    assert (result.media_encoded, result.rejected) == (1, 0)
+    assert_sound(project, result)
+
+
+def test_a_conversations_file_edited_just_before_packing_fails_that_build_only(tmp_path):
+    project = Project(tmp_path / "p", "conversation", rows=4)
+    with pytest.raises(BuildError, match="changed or vanished during the build"):
+        build_with(project, "conversations", lambda: project.replace_file(0))
+    assert_sound(project, project.build())
+
+
+def test_a_file_that_is_there_only_during_a_build_is_not_kept(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=4)
+    project.file(0).unlink()
+    build_with(project, "plan", lambda: project.file(0).write_bytes(picture(0)))
+    project.file(0).unlink()
+    assert rejects_of(project.build().path) == {"media/0.bmp": "missing"}
