@@ -152,7 +152,10 @@ class RayRunner:
                             raise lost_too_often(call, shard, _last_line(death)) from None
                         _note(f"A worker died in {call.stage} of {shard}.")
                         waiting.appendleft(shard)
-                        await_ready(actor)
+                        # Idle actors may have died with the same node, and must not use up the shard's attempts.
+                        for doubtful in (actor, *idle):
+                            await_ready(doubtful)
+                        idle.clear()
                         continue
                     if isinstance(answer, Failure):
                         raise answer.error()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,9 @@ def shared_seat(settings: Compute, device: str | None, sharers: int) -> Seat:
 def vacate_gpu() -> None:
     """Move this process's models to the host. They return when they are next used."""
     if devices := sys.modules.get("mm_assets.encoders.devices"):
-        devices.vacate()
+        # After a CUDA error every call fails, and that first error is the one to show.
+        with suppress(RuntimeError):
+            devices.vacate()
 
 
 def _has_settings_field(model: Any) -> bool:

@@ -42,4 +42,4 @@ def one_command() -> Iterator[None]:
     finally:
         _current.reset(token)
         session.close()
-    vacate_gpu()
+        vacate_gpu()
