@@ -27,7 +27,7 @@ from tests.stages.processes import kill_alone
 
 # Seconds after which a build that is left alone counts as stuck, on a lock or a pool slot for example.
 PATIENCE = 120
-LIBRARIES = ["mm_assets.orchestration.building", "mm_assets.encoders.text", "webdataset", "benchmarks.kills"]
+LIBRARIES = ["mm_assets.cli.commands", "mm_assets.orchestration.building", "tests.projects", "webdataset"]
 
 
 def build(folder: Path) -> None:
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
-    multiprocessing.set_forkserver_preload(LIBRARIES)
+    multiprocessing.set_forkserver_preload(LIBRARIES + ["mm_assets.encoders.text"] * ("diffusion" in options.tasks))
     folder, draw, counts = WORK / "kills", random.Random(options.seed), Counter[str]()
     shutil.rmtree(folder, ignore_errors=True)
     start = time.perf_counter()
