@@ -14,6 +14,8 @@ from mm_assets.media.jpeg import Picture, make_picture
 from mm_assets.media.probe import Probe, check_decodes, probe
 from mm_assets.recipe.model import Limits, Media
 
+CHANGED = "changed or vanished after it was hashed. The next build reads it anew, unless source.immutable is set."
+
 Span = tuple[float, float | None] | None
 
 
@@ -30,7 +32,7 @@ class Input:
             except OSError:
                 same = False
             if not same:
-                raise BadSample("missing", "The file changed during the build; the next one reads it anew.", False)
+                raise BadSample("missing", f"The file {CHANGED}", lasting=False)
 
 
 def file_digest(path: Path) -> str:

@@ -17,6 +17,7 @@ from mm_assets.shards.writing import WrittenShard, count_samples, write_shard
 from mm_assets.sources.columns import cast
 from mm_assets.stages.captions import load_captions
 from mm_assets.stages.conversations import CONVERSATIONS, checked_fingerprints
+from mm_assets.stages.decoding import CHANGED
 from mm_assets.stages.pictures import PICTURES, picture_fingerprints
 from mm_assets.stages.plans import Plan
 from mm_assets.stages.receipts import Receipt, read_rejects
@@ -127,5 +128,5 @@ def _content(run: ShardRun, ref: MediaRef) -> bytes:
     if isinstance(media, Path):
         media = media.read_bytes() if media.is_file() else b""
         if hashlib.sha256(media).hexdigest() != ref.digest:
-            raise BuildError(f"{ref.name} changed or vanished during the build. Build again to read it anew.")
+            raise BuildError(f"{ref.name} {CHANGED}")
     return media

@@ -141,7 +141,7 @@ def test_a_file_edited_during_a_build_never_passes_for_what_it_was(tmp_path, tas
 
 def test_a_conversations_file_edited_just_before_packing_fails_that_build_only(tmp_path):
     project = Project(tmp_path / "p", "conversation", rows=4)
-    with pytest.raises(BuildError, match="changed or vanished during the build"):
+    with pytest.raises(BuildError, match="changed or vanished after it was hashed"):
         build_with(project, "conversations", lambda: project.replace_file(0))
     assert_sound(project, project.build())
 
