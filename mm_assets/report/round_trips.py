@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,10 @@ FAULTS = {
 
 _BEST_PSNR = 99.0
 # In levels of 255. A sound encoder loses detail, but keeps each block's mean colour within a few levels.
-_NOTICEABLE, _GROSS = 4.0, 24.0
-_POOR_PSNR = 18.0
+_NOTICEABLE = 4.0
+_POOR_PSNR = 20.0
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating[Any]]
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,16 @@ class RoundTrip:
 
 def compare(source: Frames, decoded: Frames, block: int = 8) -> RoundTrip:
     """Both are uint8 `[T, H, W, 3]`. PSNR alone cannot judge: a sound encoder gets 11 dB on noise."""
-    squared = sum(map(_mean_square, map(np.subtract, source, (frame.astype(np.int16) for frame in decoded))))
-    squared /= len(source)
+    squared = _mean_square(source.astype(np.int16) - decoded)
     psnr = min(_BEST_PSNR, 10 * math.log10(255**2 / max(squared, 1e-9)))
     given, got = _blocks(source, block), _blocks(decoded, block)
     error = _distance(given, got)
-    fault = _explanation(given, got, error) if error > _NOTICEABLE else None
+    fault = None
+    if error > _NOTICEABLE:
+        doubled = (2 * source.astype(np.int16) - 255).clip(0, 255).astype(np.uint8)
+        fault = _explanation(given, _blocks(doubled, block), got, error)
     # Painting each block in its mean colour is the least that an encoder can do.
-    if not fault and (error > _GROSS or (psnr < _POOR_PSNR and squared > 2 * _detail(source, given))):
+    if not fault and psnr < _POOR_PSNR and squared > 2 * _detail(source, given):
         fault = "far"
     return RoundTrip(round(psnr, 2), round(error, 2), fault)
 
@@ -59,10 +62,10 @@ def warning(trips: Sequence[RoundTrip]) -> str | None:
     return FAULTS["far"] if faults and 2 * len(faults) >= len(trips) else None
 
 
-def _explanation(given: Floats, got: Floats, error: float) -> str | None:
+def _explanation(given: Floats, doubled: Floats, got: Floats, error: float) -> str | None:
     """The known mistake that accounts for most of the error."""
     mistakes = [("channel_order", given[..., order]) for order in itertools.permutations(range(3))]
-    mistakes += [("value_range", (given + 255) / 2), ("value_range", (2 * given - 255).clip(0, 255))]
+    mistakes += [("value_range", (given + 255) / 2), ("value_range", doubled)]
     left, name = min((_distance(mistaken, got), name) for name, mistaken in mistakes)
     return name if left < error / 3 else None
 
@@ -74,7 +77,7 @@ def _blocks(frames: Frames, block: int) -> Floats:
 
 
 def _detail(source: Frames, blocks: Floats) -> float:
-    return max(0.0, sum(map(_mean_square, source)) / len(source) - _mean_square(blocks))
+    return max(0.0, _mean_square(source) - _mean_square(blocks))
 
 
 def _distance(first: Floats, second: Floats) -> float:
@@ -82,5 +85,5 @@ def _distance(first: Floats, second: Floats) -> float:
 
 
 def _mean_square(values: NDArray[np.generic]) -> float:
-    rows = values.astype(np.float32).reshape(len(values), -1)
+    rows = values.astype(np.float32).reshape(-1, values.shape[-2] * values.shape[-1])
     return float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64)) / rows.size

@@ -29,7 +29,8 @@ class Table:
 
     def take(self, positions: Iterable[int], columns: Sequence[str] | None = None) -> dict[int, dict[str, Any]]:
         """A few rows by position. Only their row groups are read."""
-        wanted, found, first = np.unique(np.fromiter(positions, np.int64)), {}, 0
+        wanted, first = np.unique(np.fromiter(positions, np.int64)), 0
+        found: dict[int, dict[str, Any]] = {}
         with self._open(columns or ()) as file:
             for group in range(file.num_row_groups):
                 end = first + file.metadata.row_group(group).num_rows

@@ -35,9 +35,10 @@ def _as_wan(text: str) -> str:
 _CLEANERS: dict[str, Callable[[str], str]] = {"safe": _safe, "wan": _as_wan, "none": str}
 
 
-def clean_texts(row: Row, settings: Captions) -> list[str]:
-    """The row's captions, cleaned, without the blank ones."""
-    return [text for text in map(_CLEANERS[settings.clean], row.texts) if text.strip()]
+def clean(text: str, settings: Captions) -> str:
+    """Empty for a blank caption."""
+    cleaned = _CLEANERS[settings.clean](text)
+    return "" if cleaned.isspace() else cleaned
 
 
 def compose(text: str, row: Row, settings: Captions) -> str:
@@ -52,7 +53,7 @@ def compose(text: str, row: Row, settings: Captions) -> str:
 
 
 def captions_of(row: Row, settings: Captions) -> list[str]:
-    return [compose(text, row, settings) for text in clean_texts(row, settings)]
+    return [compose(cleaned, row, settings) for text in row.texts if (cleaned := clean(text, settings))]
 
 
 def load_captions(run: ShardRun) -> dict[str, list[str]]:

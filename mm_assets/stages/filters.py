@@ -11,7 +11,7 @@ from mm_assets.media.probe import Probe
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import Filters, Range
 from mm_assets.sources.columns import as_number
-from mm_assets.stages.captions import clean_texts
+from mm_assets.stages.captions import clean
 from mm_assets.stages.rows import Row
 
 
@@ -43,16 +43,16 @@ def screen_captions(row: Row, recipe: Recipe) -> Row | BadSample:
     """The row with those of its captions that can be used, or why it has none."""
     if row.conversation is not None:
         return row
-    fault = BadSample("no_caption", "The caption is missing or blank.")
-    usable = []
+    usable, fault = [], None
     for text in row.texts:
-        for cleaned in clean_texts(replace(row, texts=[text]), recipe.captions):
-            length = _outside("The caption's length", len(cleaned), recipe.filters.caption_length, "caption_length")
-            if length:
-                fault = length
+        if length := len(clean(text, recipe.captions)):
+            if outside := _outside("The caption's length", length, recipe.filters.caption_length, "caption_length"):
+                fault = outside
             else:
                 usable.append(text)
-    return replace(row, texts=usable) if usable else fault
+    if not usable:
+        return fault or BadSample("no_caption", "The caption is missing or blank.")
+    return row if len(usable) == len(row.texts) else replace(row, texts=usable)
 
 
 def filters_media(filters: Filters) -> bool:

@@ -31,9 +31,9 @@ _LISTED = 24
 _LISTED_KEYS = ("suspect", "trip", "undecoded")
 # Shared out among the shards, so that a dataset of few shards has a gallery too.
 _SHOWN, _SHOWN_PIXELS, _DECODED, _MEASURED = 16, 24_000_000, 4, 256
-_ROWS_PER_DECODE, _ROWS_PER_MEASURE = 400, 64
-_DCT_FINEST = [5, 8, 10, 11]
-"""`dct`'s highest frequencies. The more there is in them, the more lies beyond and is lost."""
+_ROWS_PER_DECODE, _ROWS_PER_MEASURE = 500, 64
+_DCT_FINEST = slice(5, 12, 3)
+"""`dct`'s highest frequencies across, aslant and down. The more there is in them, the more lies beyond and is lost."""
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Previewer:
             self._pixels -= clip.frames[:_FRAMES].size / 3
             yield self._with_preview(entry, clip, latent, decode=is_first or self._decodes >= 0, suspect=False)
         elif self._seeks_worst:
-            roughness = float(np.square(Latent(latent.bits[_DCT_FINEST, 0, ::2, ::2]).floats()).mean())
+            roughness = _roughness(latent)
             if self._worst is None or roughness > self._worst[0]:
                 displaced, self._worst = self._worst, (roughness, entry, clip, latent)
                 yield from displaced[1:2] if displaced else ()
@@ -109,6 +109,13 @@ class Previewer:
         if frames is None:
             self._undecoded = _NO_DECODER
         return frames
+
+
+def _roughness(latent: Latent) -> float:
+    """From a few hundred values, since every sample pays for it."""
+    step = 1 + math.isqrt(latent.bits[0, 0].size // 256)
+    values = Latent(latent.bits[_DCT_FINEST, 0, ::step, ::step]).floats().ravel()
+    return float(values @ values) / len(values)
 
 
 def _moments(latent: Latent) -> list[list[float]]:

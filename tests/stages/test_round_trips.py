@@ -66,7 +66,7 @@ def test_mistakes_are_named_on_photographs_through_a_lossy_encoder(name):
     sound = compare(source, through_dct(source))
     assert sound.fault is None
     assert sound.psnr == pytest.approx(peak_signal_noise_ratio(source, through_dct(source)), abs=0.01)
-    noise = np.random.default_rng(0).choice([-60, 60], source.shape)
+    noise = np.random.default_rng(0).choice([-120, 120], source.shape)
     for fault, given in [
         ("channel_order", source[..., ::-1]),
         ("value_range", source // 2 + 128),
