@@ -1,0 +1,151 @@
+"""The sensors and the schedule, ticked by hand, with the runs that they ask for executed in this process."""
+
+import os
+import socket
+
+import dagster as dg
+import pytest
+
+from mm_assets import build, build_definitions
+from mm_assets.orchestration import internals
+from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, RECIPE_TAG
+from mm_assets.orchestration.runs import close_dead_runs, this_process
+from mm_assets.stages.running import BUILD_LOCK, output_of
+from tests.orchestration.encoders import RESOURCES, build_without_dagster
+from tests.orchestration.reading import assets_run, encoded, failing, version_of
+
+DEAD = f"{socket.gethostname()} {os.getpid()} 0"
+
+
+class Ticker:
+    def __init__(self, project, instance):
+        project.set(watch=True, schedule={"cron": "@daily"}, source={"asset": "table"})
+        self.definitions, self.instance, self.cursors = build_definitions(project.path, RESOURCES), instance, {}
+
+    def tick(self, name):
+        """The runs that it asks for."""
+        options = {"instance": self.instance, "repository_def": self.definitions.get_repository_def()}
+        if name == "schedule":
+            context = dg.build_schedule_context(**options)
+            return self.definitions.resolve_schedule_def("tiny_schedule").evaluate_tick(context).run_requests
+        context = dg.build_sensor_context(
+            cursor=self.cursors.get(name), resources=self.definitions.resources, **options
+        )
+        result = self.definitions.resolve_sensor_def(f"tiny_{name}").evaluate_tick(context)
+        self.cursors[name] = result.cursor
+        return result.run_requests
+
+    def run(self, job="tiny_build", **options):
+        job = self.definitions.resolve_job_def(job)
+        return job.execute_in_process(instance=self.instance, raise_on_error=False, **options).dagster_run
+
+    def finish(self):
+        """All runs up to the third tick in a row that asks for none."""
+        runs, idle = [], 0
+        while idle < 3:
+            requests = self.tick("finish")
+            runs += [self.run(one.job_name, asset_selection=one.asset_selection, tags=one.tags) for one in requests]
+            idle = 0 if requests else idle + 1
+            assert len(runs) < 10
+        return runs
+
+    def start(self, **tags):
+        run = dg.DagsterRun("tiny_build", tags={RECIPE_TAG: "tiny", **tags}, status=dg.DagsterRunStatus.STARTED)
+        return self.instance.add_run(run)
+
+
+@pytest.fixture
+def ticker(project, instance):
+    return Ticker(project, instance)
+
+
+@pytest.fixture
+def ticker_on_disk(project, instance_on_disk):
+    """A schedule's context and the pools need such an instance, which is slower."""
+    return Ticker(project, instance_on_disk)
+
+
+def test_the_finishing_sensor_starts_nothing_unasked_and_finishes_a_plan_once(project, instance, ticker):
+    assert ticker.finish() == [] and not project.out.exists()
+    assert instance.get_dynamic_partitions("tiny_shards") == ["train-00000"]
+    ticker.run()
+    assert [run.job_name for run in ticker.finish()] == ["tiny_build_shards", "tiny_publish"]
+    assert version_of(project) == 1
+    project.set_text(0, "another caption")
+    next(project.out.glob("current/*.tar")).unlink()
+    assert ticker.finish() == []
+
+
+def test_a_plan_with_nothing_to_do_launches_nothing_and_touched_files_are_only_read(project, instance, ticker):
+    build_without_dagster(project)
+    ticker.run()
+    assert ticker.finish() == []
+    project.file(0).touch()
+    ticker.run()
+    assert assets_run(ticker.finish()) == {"raw_parquet"}
+    assert version_of(project) == 1 and not failing(instance, "tiny", "packed_shards", "shard_up_to_date")
+
+
+def test_a_failure_is_not_tried_again_until_the_next_plan(project, instance, ticker):
+    (project.folder / "broken").touch()
+    ticker.run()
+    assert [run.is_success for run in ticker.finish()] == [False]
+    (project.folder / "broken").unlink()
+    assert ticker.finish() == []
+    ticker.run()
+    ticker.finish()
+    assert (version_of(project), encoded(instance, "tiny", "text_embeddings")) == (1, 3)
+
+
+def test_a_build_that_was_stopped_is_not_taken_up_by_the_sensor(project, instance, ticker):
+    ticker.run(tags={DRIVER_TAG: "command line"})
+    assert ticker.finish() == []
+    instance.report_run_canceled(ticker.run())
+    assert ticker.finish() == []
+
+
+def test_a_tick_during_a_build_starts_no_second_one(project, ticker_on_disk):
+    ticker, instance = ticker_on_disk, ticker_on_disk.instance
+
+    def asked():
+        return [name for name in ("schedule", "watch", "upstream") if ticker.tick(name)]
+
+    build_without_dagster(project)
+    project.set_text(0, "another caption")
+    instance.report_runless_asset_event(dg.AssetMaterialization("table"))
+    with output_of(project.recipe).lock(BUILD_LOCK):
+        assert asked() == []
+    run = ticker.start(**{DRIVER_TAG: "command line", PROCESS_TAG: this_process()})
+    assert asked() == []
+    instance.report_run_failed(run)
+    assert asked() == ["schedule", "watch", "upstream"]
+    assert asked() == ["schedule"]
+
+    ticker.run()
+    assert asked() == [], "the finishing sensor is about to launch its runs"
+
+
+def test_the_watch_and_the_upstream_sensor_ask_only_for_what_has_not_been_planned(project, instance, ticker):
+    instance.report_runless_asset_event(dg.AssetMaterialization("table"))
+    build(project.path, resources=RESOURCES, instance=instance)
+    assert not ticker.tick("watch") and not ticker.tick("upstream")
+    project.replace_file(1)
+    assert ticker.tick("watch") and not ticker.tick("watch")
+    project.add_rows(1)
+    assert ticker.tick("watch")
+    (project.folder / "rows.parquet").unlink()
+    assert not ticker.tick("watch")
+
+
+def test_our_dead_runs_give_up_the_pool_and_others_are_left_alone(ticker_on_disk):
+    ticker, instance = ticker_on_disk, ticker_on_disk.instance
+    killed = ticker.start(**{DRIVER_TAG: "command line", PROCESS_TAG: DEAD})
+    failed, again = ticker.start(), ticker.start(**{PROCESS_TAG: f"{DEAD} {killed.run_id}"})
+    elsewhere = ticker.start(**{DRIVER_TAG: "command line", PROCESS_TAG: f"other-{DEAD}"})
+    instance.event_log_storage.set_concurrency_slots("gpu", 4)
+    for run in (killed, failed, again, elsewhere):
+        instance.event_log_storage.claim_concurrency_slot("gpu", run.run_id, "step")
+    instance.report_run_failed(failed)
+    alive = {run.run_id for run in close_dead_runs(instance)}
+    assert alive == internals.runs_in_pools(instance) == {again.run_id, elsewhere.run_id}
+    assert instance.get_run_by_id(killed.run_id).is_failure
