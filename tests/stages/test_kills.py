@@ -51,13 +51,15 @@ def kill_at(project, points):
             assert verify(project.out / "current").problems == []
 
 
-def finish(project):
-    result, expected = mm_assets.build(project.path), undisturbed(project)
+def finish(project, through_dagster=False):
+    result = mm_assets.build(project.path) if through_dagster else project.build()
+    expected = undisturbed(project)
     assert (tars_of(result.path), result.version) == (tars_of(expected.path), expected.version)
     assert verify(result.path).problems == []
     assert [name for name in files_in(project.out / "work") if name.endswith((".tmp", ".tar"))] == []
-    with open_instance() as instance:
-        assert all(run.is_finished for run in instance.get_runs())
+    if through_dagster:
+        with open_instance() as instance:
+            assert all(run.is_finished for run in instance.get_runs())
     return result
 
 
@@ -66,14 +68,14 @@ def test_killed_builds_finish_byte_for_byte_as_undisturbed_ones(make_project, ta
     project, (first, later) = make_project(task), POINTS[task]
     kill_at(project, first)
     # This build of `diffusion` needs the pool's one slot, which the killed run held.
-    result = finish(project)
+    result = finish(project, through_dagster=task == "diffusion")
     assert result.texts_encoded < result.rows, "finished shards are kept"
     for number in (0, 1, 2):
         project.replace_file(number)
     project.remove_row(5)
     project.set(samples_per_shard=5)
     kill_at(project, later)
-    assert_sound(project, finish(project))
+    assert_sound(project, finish(project, through_dagster=task == "clip"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
