@@ -91,13 +91,6 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
         )
 
 
-def source_has_changed(recipe: Recipe, models: Models) -> bool:
-    """Whether planning again would give another plan. Unlike `status`, this reads no media."""
-    with drafting(recipe, output_of(recipe), models, dry=True) as draft:
-        previous = draft.previous
-        return previous is None or (previous.work, previous.listing) != (draft.plan.work, draft.plan.listing)
-
-
 def check_recipe(recipe: Recipe, models: Models) -> None:
     """Refuse a wrong recipe before the output is touched."""
     check_output(recipe)
