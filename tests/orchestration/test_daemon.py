@@ -223,7 +223,8 @@ def test_a_schedule_tick_after_an_edited_caption_publishes_a_version_having_enco
 
 def test_a_watch_on_files_that_were_only_touched_launches_no_encoding_run(dev):
     wait_until_finished(dev, "touched", version=1)
-    planning, reading = runs_of(dev.instance, "touched")
+    planning, *later = runs_of(dev.instance, "touched")
+    (reading,) = [run for run in later if run.job_name == "touched_build_shards"]
     assert (planning.tags["dagster/sensor_name"], assets_run([reading])) == ("touched_watch", {"raw_parquet"})
     assert not failing(dev.instance, "touched", "packed_shards", "shard_up_to_date")
 
