@@ -91,7 +91,9 @@ def test_the_local_rank_picks_the_gpu(tmp_path, monkeypatch):
 def test_a_rank_says_that_it_has_not_published_and_opens_no_instance(tmp_path, monkeypatch):
     project = Project(tmp_path / "p", "clip", rows=8)
     environment = slurm(1, 0, 1, 2) | {"DAGSTER_HOME": str(tmp_path / "home")}
-    text, data = (CliRunner().invoke(app, ["build", str(project.path), *flag], env=environment) for flag in ([], ["--json"]))
+    text, data = (
+        CliRunner().invoke(app, ["build", str(project.path), *flag], env=environment) for flag in ([], ["--json"])
+    )
     assert "Nothing was published" in text.stdout and "[rank 1]" in text.stderr
     result = json.loads(data.stdout)
     assert (result["published"], result["rank"], result["shards_taken"]) == (False, 1, 1)

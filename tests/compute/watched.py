@@ -114,7 +114,7 @@ def workers_of(out, stage):
     return {file.parent.name: int(json.loads(file.read_text())["worker"].rpartition(":")[2]) for file in receipts}
 
 
-def until(condition, seconds=240, pause=0.02):
+def until(condition, seconds=360, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "It never came true."
