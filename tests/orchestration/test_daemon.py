@@ -188,7 +188,7 @@ def test_one_asset_of_one_shard_is_forced_from_the_launchpad(dev, page):
     launchpad = page.get_by_role("dialog")
     launchpad.get_by_placeholder("Partition").click()
     page.get_by_role("menuitem", name="train-00001").click()
-    page.get_by_text("dagster/partition").wait_for()
+    launchpad.get_by_text("partition: train-00001").wait_for()
     config = (
         "ops: {downstream_text_embeddings: {config: {force: true}}}\n"
         "resources: {downstream_text_encoder: {config: {device: cpu, batch_size: 5}}}"
