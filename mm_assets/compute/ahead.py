@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
 from mm_assets.compute.protocol import Runner
+from mm_assets.errors import BuildError
 from mm_assets.stages.ledger import Pending
 from mm_assets.stages.plans import Plan
 from mm_assets.stages.progress import Listener, listeners, listening
@@ -64,6 +65,7 @@ class _Pipeline(Listener):
         self._undone = {(stage, shard) for shard, stale in pending.items() for stage in stale}
         self._receipts: dict[tuple[str, str], Receipt] = {}
         self._shares: dict[tuple[str, str], float] = {}
+        self._needs: dict[str, list[str]] = {}
         self._errors: dict[str, BaseException] = {}
         self._change, self._stop = threading.Condition(), threading.Event()
         self._threads: list[threading.Thread] | None = None
@@ -85,7 +87,7 @@ class _Pipeline(Listener):
         for name, stage in TASKS[call.plan.task].items():
             shards = [shard for shard, stale in self._pending.items() if name in stale]
             if shards and not stage.encoder and owner.takes(call.plan, name):
-                self.taken[name] = dict.fromkeys(shards)
+                self.taken[name], self._needs[name] = dict.fromkeys(shards), inputs_of(call.plan.task, name)
                 arguments = replace(call, stage=name, model=None), shards, owner.beside(self._stop)
                 self._threads.append(threading.Thread(target=self._run, args=arguments, name=name, daemon=True))
                 self._threads[-1].start()
@@ -106,6 +108,12 @@ class _Pipeline(Listener):
                 return self._receipts[stage, shard]
             if stage in self._errors:
                 raise self._errors[stage]
+            # The steps before this one have ended. A shard that they passed over would be waited for in vain.
+            first = next((name for name in self.taken[stage] if not self.is_done(stage, name)), shard)
+            passed_over = not all(name in self.taken or self.is_done(name, first) for name in self._needs[stage])
+            # If the thread has just finished `shard`, `first` may be of the next wave, whose steps are yet to come.
+            if passed_over and not self.is_done(stage, shard):
+                raise BuildError(f"{first} was taken out of the plan by someone else during the build. Build again.")
             for listener in listeners():
                 listener.advanced(stage, shard, self._shares.get((stage, shard), 0.0))
 
@@ -119,7 +127,7 @@ class _Pipeline(Listener):
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _run(self, call: StageCall, shards: list[str], runner: Runner) -> None:
-        needs = inputs_of(call.plan.task, call.stage)
+        needs = self._needs[call.stage]
         try:
             with listening(self):
                 for batch in ([shard] for shard in shards) if needs else [shards]:
