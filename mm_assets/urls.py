@@ -7,11 +7,16 @@ import re
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*://")
 _URL_IN_TEXT = re.compile(r"\b[A-Za-z][A-Za-z0-9+.-]{1,20}://[^\s\"<>]+")
-_CREDENTIALS = re.compile(r"://[^/?#]*@")
+# Half of AWS's secrets hold a slash, so what follows a colon is a password unless it is a port.
+_CREDENTIALS = re.compile(r"://(?:[^/?#]*|[^/:@?#\[]+:(?!\d*[/?#])[^@?#]*)@")
 
 
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None
+
+
+def has_credentials(url: str) -> bool:
+    return _CREDENTIALS.search(url) is not None
 
 
 def public_url(text: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 import typer
 
 from mm_assets.errors import BuildError, MMAssetsError
+from mm_assets.urls import without_secrets
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _INTERRUPTED = 130
@@ -56,6 +57,8 @@ def command(as_json: bool = False) -> Iterator[Printer]:
     except Exception as error:
         if explained := _explained(error):
             raise fail(explained, BuildError.exit_status) from None
+        if as_json:
+            show({"error": without_secrets(f"{type(error).__name__}: {error}")}, "")
         raise
 
 

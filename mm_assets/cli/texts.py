@@ -84,7 +84,7 @@ def verify_text(found: Verification) -> str:
         )
     shown = (f"  {problem}" for problem in itertools.islice(found.problems, _SHOWN_PROBLEMS))
     heading = f"{found.path} is faulty: {counted(len(found.problems), 'problem')}."
-    return "\n".join([heading, *shown, "`mm-assets build` replaces lost and damaged files."])
+    return "\n".join([heading, *shown, "Remove the damaged files; `mm-assets build` then writes them again."])
 
 
 def init_text(written: Initialised) -> str:

@@ -13,10 +13,10 @@ from mm_assets.recipe import Recipe, RecipeLike, as_recipe
 from mm_assets.stages.dataset import is_published, publish
 from mm_assets.stages.ledger import Pending
 from mm_assets.stages.plan import Models, recipe_models
+from mm_assets.stages.planning import make_plan
 from mm_assets.stages.progress import listeners, listening
 from mm_assets.stages.running import StageCall, output_of, stage_call
 from mm_assets.stages.stage import RAW
-from mm_assets.stages.status import make_plan
 from mm_assets.stages.summary import BuildResult, Tally
 from mm_assets.stages.tasks import TASKS
 

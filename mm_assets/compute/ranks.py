@@ -17,12 +17,13 @@ from mm_assets.recipe import Recipe
 from mm_assets.stages.documents import across, read_document, write_document
 from mm_assets.stages.ledger import Ledger
 from mm_assets.stages.plan import Models, recipe_models
+from mm_assets.stages.planning import make_plan
 from mm_assets.stages.plans import Plan, read_plan
 from mm_assets.stages.progress import Listener, listening
 from mm_assets.stages.receipts import Receipt
+from mm_assets.stages.refusals import check_recipe
 from mm_assets.stages.running import output_of
 from mm_assets.stages.stage import PACKED
-from mm_assets.stages.status import check_recipe, make_plan
 from mm_assets.stages.tasks import TASKS
 from mm_assets.storage import Storage
 

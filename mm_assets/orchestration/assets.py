@@ -25,11 +25,11 @@ from mm_assets.orchestration.runs import mark_run
 from mm_assets.recipe import Recipe
 from mm_assets.stages.dataset import Incomplete, Unfit, is_published, publish
 from mm_assets.stages.ledger import Ledger
+from mm_assets.stages.planning import Planned, make_plan
 from mm_assets.stages.plans import Plan, require_plan
 from mm_assets.stages.progress import listeners
 from mm_assets.stages.running import output_of, stage_call
 from mm_assets.stages.stage import PACKED, Stage
-from mm_assets.stages.status import Planned, make_plan
 from mm_assets.stages.tasks import TASKS
 
 # No build waits longer for Dagster's history. The finishing sensor writes the rest.

@@ -14,19 +14,20 @@ from mm_assets.compute.ahead import in_waves
 from mm_assets.compute.choice import width_of
 from mm_assets.compute.session import one_command
 from mm_assets.errors import BuildError
+from mm_assets.fingerprints import fingerprint
 from mm_assets.orchestration.factory import build_definitions
 from mm_assets.orchestration.instance import open_instance
-from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, Names
+from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, Names
 from mm_assets.orchestration.resources import as_model, compute_size, recipe_resources
-from mm_assets.orchestration.runs import ShardRange, close_dead_runs, shard_ranges, this_process
+from mm_assets.orchestration.runs import ShardRange, close_dead_runs, minding_the_pool, shard_ranges, this_process
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
 from mm_assets.stages.dataset import is_published
 from mm_assets.stages.ledger import Ledger
 from mm_assets.stages.plan import recipe_models
 from mm_assets.stages.plans import require_plan
 from mm_assets.stages.progress import listeners, listening
+from mm_assets.stages.refusals import check_recipe
 from mm_assets.stages.running import BUILD_LOCK, output_of
-from mm_assets.stages.status import check_recipe
 from mm_assets.stages.summary import BuildResult, Tally
 from mm_assets.storage import LockHeld, Storage
 
@@ -60,7 +61,8 @@ def build(
         held.enter_context(listening(tally))
         held.enter_context(_only_build(storage))
         instance = instance or held.enter_context(open_instance())
-        close_dead_runs(instance)
+        close_dead_runs(instance, locked=_output_tag(recipe))
+        held.enter_context(minding_the_pool(instance))
         run = _Launcher(recipe, build_definitions(recipe, resources), instance)
 
         run("build")
@@ -74,6 +76,10 @@ def build(
         if due and not run("publish").get_asset_materialization_events():
             raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")
         return tally.result(storage, time.perf_counter() - start)
+
+
+def _output_tag(recipe: Recipe) -> str:
+    return fingerprint(output_of(recipe).url())
 
 
 @contextmanager
@@ -93,7 +99,8 @@ class _Launcher:
         self._names, self._definitions, self._instance = Names(recipe), definitions, instance
 
     def __call__(self, job: str, shards: ShardRange | None = None) -> dg.ExecuteInProcessResult:
-        tags = {DRIVER_TAG: "command line", PROCESS_TAG: this_process(), **(shards.tags if shards else {})}
+        tags = {DRIVER_TAG: "command line", PROCESS_TAG: this_process(), OUTPUT_TAG: _output_tag(self._names.recipe)}
+        tags |= shards.tags if shards else {}
         try:
             result = self._definitions.resolve_job_def(self._names.of(job)).execute_in_process(
                 _QUIET, self._instance, tags=tags, asset_selection=shards.selection(self._names) if shards else None

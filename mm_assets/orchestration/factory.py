@@ -16,6 +16,7 @@ from mm_assets.orchestration.jobs import recipe_jobs
 from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.resources import recipe_resources, shards_per_run
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
+from mm_assets.urls import without_secrets
 
 _FOR_EVERY_RECIPE = ("text_encoder", "video_encoder", "compute")
 
@@ -38,7 +39,7 @@ def build_definitions(
         ("output", [recipe.resolve(recipe.output).rstrip("/") for recipe in loaded]),
     ):
         if shared := [value for value, count in Counter(values).items() if count > 1]:
-            raise RecipeError(f"Two recipes have the {what} {shared[0]}. Give each its own.")
+            raise RecipeError(f"Two recipes have the {what} {without_secrets(shared[0])}. Give each its own.")
 
     given = dict(resources or {})
     parts = [_recipe_definitions(recipe, given, run_tags or {}, pool) for recipe in loaded]

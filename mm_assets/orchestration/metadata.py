@@ -11,9 +11,9 @@ from mm_assets.recipe import Recipe
 from mm_assets.report.page import REPORT
 from mm_assets.stages.dataset import Published
 from mm_assets.stages.glimpses import glimpse
+from mm_assets.stages.planning import Planned
 from mm_assets.stages.receipts import Receipt
 from mm_assets.stages.running import output_of
-from mm_assets.stages.status import Planned
 
 _TABLE_ROWS = 200
 

@@ -14,6 +14,8 @@ PLAN_TAG = "mm_assets/plan"
 """On the runs that finish a plan: its token."""
 DRIVER_TAG = "mm_assets/driver"
 """On the runs of `mm-assets build`, which finishes its plan by itself."""
+OUTPUT_TAG = "mm_assets/output"
+"""On those runs too: a digest of the output whose build lock they hold."""
 PROCESS_TAG = ".dagster/mm_assets_process"
 """The host, id and start time of the run's process. The prefix hides it in the UI."""
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import dagster as dg
 import psutil
 
 from mm_assets.orchestration import internals
-from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, RECIPE_TAG, Names
+from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, RECIPE_TAG, Names
 from mm_assets.recipe import Recipe
+from mm_assets.stages.progress import listeners
 
+_MINDING_SECONDS = 3
 _UNFINISHED = [
     dg.DagsterRunStatus.QUEUED,
     dg.DagsterRunStatus.NOT_STARTED,
@@ -90,11 +94,16 @@ def _has_died(run: dg.DagsterRun) -> bool:
         return True
 
 
-def close_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """Fail our runs whose process was killed, and free the pool slots that they keep. Returns the unfinished runs."""
+def close_dead_runs(instance: dg.DagsterInstance, locked: str | None = None) -> list[dg.DagsterRun]:
+    """Fail our runs whose process was killed, and free the pool slots that they keep. Returns the unfinished runs.
+
+    `locked` is the tag of an output whose build lock the caller has just got, which shows the earlier builds of that
+    output to be dead, on whichever host they ran.
+    """
     alive = []
     for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED)):
-        if not _has_died(run):
+        superseded = locked and run.tags.get(OUTPUT_TAG) == locked and is_command_line(run)
+        if not superseded and not _has_died(run):
             alive.append(run)
         # It may have ended, and its process with it, since the list was read.
         elif (dead := instance.get_run_by_id(run.run_id)) and not dead.is_finished:
@@ -104,6 +113,30 @@ def close_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
             if run.is_finished and RECIPE_TAG in run.tags:
                 internals.free_slots(instance, run.run_id)
     return alive
+
+
+@contextmanager
+def minding_the_pool(instance: dg.DagsterInstance) -> Iterator[None]:
+    """While the caller's steps may wait for a pool: say whom for, and notice when that run is killed."""
+    ended, hearing, own = threading.Event(), listeners(), this_process()
+
+    def mind() -> None:
+        named = set()
+        while not ended.wait(_MINDING_SECONDS):
+            holders = internals.runs_in_pools(instance)
+            for run in close_dead_runs(instance) if len(holders) > 1 else ():
+                if run.run_id in holders - named and run.tags.get(PROCESS_TAG) != own:
+                    named.add(run.run_id)
+                    for listener in hearing:
+                        listener.note(f"Encoding takes turns in the gpu pool with Dagster's run {run.run_id}.")
+
+    thread = threading.Thread(target=mind, name="pool", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def is_running(instance: dg.DagsterInstance, names: Names) -> bool:

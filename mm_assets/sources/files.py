@@ -151,7 +151,7 @@ def _local_files(recipe: Recipe, location: str) -> tuple[list[SourceFile], bool]
 
 
 def _walk(folder: str, prefix: str, avoided: frozenset[str]) -> Iterator[SourceFile]:
-    """Follows links, but not into the output or back up the tree."""
+    """Follows links, but not into any build's output or back up the tree."""
     avoided |= {os.path.realpath(folder)}
     try:
         entries = list(os.scandir(folder))
@@ -163,7 +163,7 @@ def _walk(folder: str, prefix: str, avoided: frozenset[str]) -> Iterator[SourceF
         if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
             if entry.is_symlink() or entry.is_file():
                 yield SourceFile(entry.path, prefix + entry.name)
-        elif os.path.realpath(entry.path) not in avoided:
+        elif os.path.realpath(entry.path) not in avoided and not os.path.isdir(f"{entry.path}/work/locks"):
             yield from _walk(entry.path, f"{prefix}{entry.name}/", avoided)
 
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
+from mm_assets.report.page import REPORT
 from mm_assets.shards.manifest import MANIFEST, Manifest
 from mm_assets.shards.version import write_version
 from mm_assets.shards.writing import WrittenShard
@@ -38,7 +39,6 @@ __all__ = ["Incomplete", "Published", "Unfit", "beyond_max_rejected", "is_publis
 
 _RECEIPT = "work/dataset/receipt.json"
 _MENDING = "work/mending"
-_REPORT = "report.html"
 
 States = Mapping[str, ShardState]
 
@@ -116,7 +116,7 @@ def publish(recipe: Recipe, storage: Storage) -> Published:
         folder = f"versions/{manifest.version}"
         remove_unused_parts(storage, plan, manifest)
         remove_old_versions(storage, recipe.retention)
-        paths = [HISTORY, *(f"{folder}/{name}" for name in (*manifest.files, MANIFEST, _REPORT))]
+        paths = [HISTORY, *(f"{folder}/{name}" for name in (*manifest.files, MANIFEST, REPORT))]
         files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
         inputs = _inputs(recipe, plan, states)
         write_document(storage, _RECEIPT, _DatasetReceipt(inputs, manifest.version, manifest.fingerprint, files))
@@ -194,7 +194,7 @@ def _mended(content: _Content, version: int, old: Manifest | None, receipt: _Dat
     def is_whole(name: str, digest: str) -> bool:
         return storage.stat(f"{folder}/{name}") is not None and sha256_of(storage, f"{folder}/{name}") == digest
 
-    report, recorded = storage.stat(f"{folder}/{_REPORT}"), receipt and receipt.files.get(f"{folder}/{_REPORT}")
+    report, recorded = storage.stat(f"{folder}/{REPORT}"), receipt and receipt.files.get(f"{folder}/{REPORT}")
     has_report = report is not None and (not recorded or recorded.size == report.size)
     damaged = [name for name, digest in old.files.items() if not is_whole(name, digest)] if old else []
     if old and has_report and not damaged:
@@ -207,7 +207,7 @@ def _mended(content: _Content, version: int, old: Manifest | None, receipt: _Dat
             damaged = [*rewritten, *(name for name in new.files if not is_whole(name, new.files[name])), MANIFEST]
         elif any(new.files.get(name) != old.files[name] for name in damaged):
             return None
-        for name in damaged if has_report or not storage.stat(f"{_MENDING}/{_REPORT}") else [_REPORT, *damaged]:
+        for name in damaged if has_report or not storage.stat(f"{_MENDING}/{REPORT}") else [REPORT, *damaged]:
             storage.link(f"{_MENDING}/{name}", f"{folder}/{name}")
     finally:
         storage.remove(_MENDING)

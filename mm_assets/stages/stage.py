@@ -15,7 +15,9 @@ from mm_assets.encoders.models import Model
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
+from mm_assets.sources.formats import READERS
 from mm_assets.sources.locator import Locator
+from mm_assets.sources.suffixes import suffix_of
 from mm_assets.stages.documents import new_stem
 from mm_assets.stages.parts import Part
 from mm_assets.stages.plans import Plan, PlannedShard, Role
@@ -28,8 +30,6 @@ T = TypeVar("T")
 
 RAW = "raw_parquet"
 PACKED = "packed_shards"
-
-_TABLES = (".parquet", ".csv", ".tsv", ".json", ".jsonl", ".gz")
 
 
 @dataclass(frozen=True)
@@ -150,4 +150,4 @@ def source_fingerprint(recipe: Recipe, ref: MediaRef) -> str:
 def _folder_named(source: str) -> str:
     """A table may be renamed within its folder. Any other source may be a folder itself."""
     folder, _, name = (source.partition("?")[0] if is_url(source) else source).rpartition("/")
-    return folder if name.lower().endswith(_TABLES) else source
+    return folder if suffix_of(name.lower().removesuffix(".gz")) in READERS else source

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from mm_assets.errors import DatasetError, RecipeError
+from mm_assets.errors import DatasetError
 from mm_assets.recipe.model import Retention
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.writing import WrittenShard
@@ -22,14 +22,6 @@ _DAY = 24 * 3600
 @dataclass(frozen=True)
 class _History:
     superseded: dict[int, float]
-
-
-def require_own_folder(storage: Storage) -> None:
-    """Refuse an output whose `versions` or `current` is someone else's, since a build replaces and removes those."""
-    if storage.names("work/plan") or any(version_manifest(storage, number) for number in version_numbers(storage)):
-        return
-    if taken := [name for name in ("versions", "current") if storage.names(name)]:
-        raise RecipeError(f"{storage.url(taken[0])} holds files that no build wrote. Set `output` to another folder.")
 
 
 def _superseded(storage: Storage) -> dict[int, float]:

@@ -14,11 +14,11 @@ import pytest
 from mm_assets import build
 from mm_assets.compute.direct import build_directly
 from mm_assets.compute.inline import InlineRunner
+from mm_assets.stages.planning import make_plan
 from mm_assets.stages.plans import read_plan
 from mm_assets.stages.progress import Listener, listening
 from mm_assets.stages.rows import load_rows
 from mm_assets.stages.running import output_of
-from mm_assets.stages.status import make_plan
 from mm_assets.storage.local import LocalStorage
 from tests.compute.watched import SETTINGS, as_resources, until, watched_models, workers_of
 from tests.projects import Project, tars_of

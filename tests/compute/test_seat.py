@@ -8,7 +8,7 @@ from mm_assets.compute.inline import InlineRunner
 from mm_assets.compute.session import one_command
 from mm_assets.encoders import devices
 from mm_assets.encoders.models import CustomVideoModel
-from mm_assets.stages.status import make_plan
+from mm_assets.stages.planning import make_plan
 from tests.compute.watched import SETTINGS, Letters
 from tests.encoders.samples import Pooling
 from tests.projects import Project

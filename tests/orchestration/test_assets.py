@@ -12,7 +12,7 @@ from mm_assets.encoders import models
 from mm_assets.orchestration import history, internals
 from mm_assets.orchestration.names import Names
 from mm_assets.stages.ledger import CHANGED, ShardState
-from mm_assets.stages.status import make_plan
+from mm_assets.stages.planning import make_plan
 from tests.orchestration.encoders import RESOURCES, Faulty, Words, blacken, build_without_dagster, project_in
 from tests.orchestration.reading import (
     captions_of,

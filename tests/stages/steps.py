@@ -8,8 +8,8 @@ from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.verify import verify
 from mm_assets.stages.dataset import publish
 from mm_assets.stages.plan import recipe_models
+from mm_assets.stages.planning import make_plan
 from mm_assets.stages.running import output_of, run_shard, stage_call
-from mm_assets.stages.status import make_plan
 from mm_assets.stages.tasks import TASKS
 from tests.projects import assert_same_samples
 
