@@ -49,6 +49,17 @@ def find_version(path: str | os.PathLike[str]) -> Storage | None:
     return open_storage(f"{location}/current") if storage.stat(f"current/{MANIFEST}") else None
 
 
+def find_numbered_version(path: str, version: int) -> str:
+    """Version `version` of the dataset at `path`. A lone copy of a version, or what is not ours, is `path` itself."""
+    if os.path.isfile(path):
+        return path
+    found = find_version(path)
+    location = path.rstrip("/") if found is None else found.url()
+    root = re.sub(r"/(current(\.json)?|versions/\d+)$", "", location)
+    numbered = f"{root}/versions/{version}"
+    return numbered if _VERSION_FOLDER.fullmatch(location) or open_storage(numbered).stat(MANIFEST) else path
+
+
 class Dataset:
     """Takes `out`, `out/current` or `out/versions/N`, as a path or URL, and stays on the version that it found.
 

@@ -14,6 +14,7 @@ from typing import BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.sources.files import SourceFile
+from mm_assets.sources.local_files import is_absolute
 from mm_assets.sources.tars import tar_members
 
 # A member's offset in a tar or its number in a zip, and its size.
@@ -60,7 +61,7 @@ class Archive:
     def find(self, typed: str, by_base_name: bool) -> Member | None:
         name = _normal(typed.strip())
         member = self._members.get(name) or self._members.get(f"{self._top}/{name}")
-        if member is None and by_base_name:
+        if member is None and by_base_name and (is_absolute(typed) or "/" not in name):
             return self._by_base_name.get(posixpath.basename(name))
         return member
 

@@ -41,8 +41,9 @@ def parse_conversation(record: Mapping[str, Any], img_tags: bool = True) -> tupl
         raise _bad("The row is not an object with a `conversations` list.")
     system, turns = _turns(record)
     unused = {kind: _media_cells(record.get(kind), kind) for kind in MEDIA_KINDS}
+    marked = [turn for turn in turns if "<" in turn["text"]]
     for kind, cells in unused.items():
-        found = sum(turn["text"].count(f"<{kind}>") for turn in turns)
+        found = sum(turn["text"].count(f"<{kind}>") for turn in marked)
         if found != len(cells):
             raise _bad(f"The turns have {found} <{kind}> placeholder(s), but the row has {len(cells)} {kind}(s).")
 
@@ -55,9 +56,8 @@ def parse_conversation(record: Mapping[str, Any], img_tags: bool = True) -> tupl
         media.append(unused[kind].pop(0) if match[1] else _base_name(match[2] or match[3]))
         return f"<{kind}>"
 
-    for turn in turns:
-        if "<" in turn["text"]:
-            turn["text"] = (_EITHER if img_tags and turn["role"] == "user" else PLACEHOLDER).sub(take, turn["text"])
+    for turn in marked:
+        turn["text"] = (_EITHER if img_tags and turn["role"] == "user" else PLACEHOLDER).sub(take, turn["text"])
     return {"system": system, "turns": turns, "media": kinds}, media
 
 
@@ -71,10 +71,14 @@ def _turns(record: Mapping[str, Any]) -> tuple[str, list[dict[str, str]]]:
     speakers: dict[str, str] = {}
     turns: list[dict[str, str]] = []
     for number, entry in enumerate(entries, 1):
-        if not isinstance(entry, Mapping):
+        if type(entry) is not dict and not isinstance(entry, Mapping):
             raise _bad(f"Turn {number} is not an object with `from` and `value`.")
-        speaker = _text(_first(entry, "from", "role"), f"The speaker of turn {number}").strip().lower()
-        text = _text(_first(entry, "value", "content"), f"The text of turn {number}")
+        speaker, text = entry.get("from"), entry.get("value")
+        # This runs for millions of turns, and nearly all are plain text under LLaVA's names.
+        if not (type(speaker) is str and speaker in _ROLES):
+            speaker = _text(_first(entry, "from", "role"), f"The speaker of turn {number}").strip().lower()
+        if not (type(text) is str and text.isascii()):
+            text = _text(_first(entry, "value", "content"), f"The text of turn {number}")
         if speaker == "system":
             if number > 1:
                 raise _bad(f"Turn {number} is a system prompt, which may only come first.")
@@ -87,12 +91,12 @@ def _turns(record: Mapping[str, Any]) -> tuple[str, list[dict[str, str]]]:
         role = _ROLES.get(speaker) or speakers.get(speaker)
         if role != due:
             raise _bad(f"Turn {number} is from {speaker[:40]!r} where the {due} should speak.")
-        if role == "assistant" and not PLACEHOLDER.sub("", text).strip():
+        if role == "assistant" and not (PLACEHOLDER.sub("", text) if "<" in text else text).strip():
             raise _bad(f"The answer in turn {number} is empty.")
         turns.append({"role": role, "text": text, "label": _label(entry.get("label"), number)})
     if len(turns) < 2:
         raise _bad("The conversation has no answer.")
-    if any(PLACEHOLDER.search(text) for text in (system, *(turn["label"] for turn in turns))):
+    if PLACEHOLDER.search(" ".join([system, *(turn["label"] for turn in turns)])):
         raise _bad("There is a media placeholder in the system prompt or a label; it belongs in a turn.")
     return system, turns
 

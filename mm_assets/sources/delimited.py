@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from statistics import multimode
 from typing import Any, BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
@@ -28,6 +29,8 @@ class _Layout:
     header: list[str]
     skip: int  # lines up to the end of the header
     padded: bool  # a space follows each delimiter
+    widest: int  # the header's width, or the usual row's where rows end in a delimiter
+    media: frozenset[tuple[int, bool]]  # the `_media_cells` of the first rows
 
 
 def read_csv(stream: BinaryIO, label: str, request: Request) -> Iterator[Chunk]:
@@ -84,7 +87,9 @@ def _find_layout(lines: list[str], delimiters: str, request: Request) -> _Layout
         padded = lines[end - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
         score = (named is not None, len(header) > 1, widths[len(header)] / len(rows))
         if best is None or score > best[0]:
-            best = score, _Layout(delimiter, header, end, padded)
+            table = [cells for number, cells in rows if number >= end]
+            widest = max(len(header), min(multimode(map(len, table))))
+            best = score, _Layout(delimiter, header, end, padded, widest, frozenset().union(*map(_media_cells, table)))
     return best[1] if best else None
 
 
@@ -124,16 +129,21 @@ def _records(blocks: Iterable[list[str]], layout: _Layout, label: str) -> Iterat
 
 
 def _swallows_rows(lines: list[str], layout: _Layout) -> bool:
-    """Whether a line within quotes is a row of its own: it has a file name or a URL where the first line has one."""
+    """Whether a line within quotes is a row of its own: where the first line has media, it has that column's kind."""
 
-    def media_places(line: str) -> set[int]:
+    def media_in(line: str) -> set[tuple[int, bool]]:
         cells = line.split(layout.delimiter)
-        if len(cells) < len(layout.header):
-            return set()
-        return {place for place, cell in enumerate(cells) if names_media(cell) or is_url(cell)}
+        return _media_cells(cells) if len(cells) >= len(layout.header) else set()
 
-    places = media_places(lines[0])
-    return any(places & media_places(line) for line in lines[1:])
+    first = media_in(lines[0])
+    places = {place for place, _ in first}
+    kinds = first | {cell for cell in layout.media if cell[0] in places}
+    return any(kinds & media_in(line) for line in lines[1:])
+
+
+def _media_cells(cells: list[str]) -> set[tuple[int, bool]]:
+    """The place of each file name and URL, and whether it is a URL."""
+    return {(place, is_url(cell.strip())) for place, cell in enumerate(cells) if names_media(cell) or is_url(cell)}
 
 
 def _with_stray_quotes(line: str, number: int, layout: _Layout, label: str) -> list[str]:
@@ -158,7 +168,8 @@ def _chunk(records: list[Numbered], header: list[str], layout: _Layout, request:
         if not "".join(cells).strip() or cells == layout.header:
             continue
         if len(cells) != width:
-            if "".join(cells[width:]).strip():
+            # A delimiter too many moves the later cells along, and the one that falls off the end may be blank.
+            if len(cells) > layout.widest or "".join(cells[width:]).strip():
                 faults[len(rows)] = BadSample(
                     "unreadable",
                     f"Line {number} of the table has {len(cells)} cells, and its header has {width}. "

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 import unicodedata
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from mm_assets.errors import BadSample
 from mm_assets.sources.files import stat_signature
+
+_ABSOLUTE = re.compile(r"\s*([A-Za-z]:)?[/\\]")
+
+
+def is_absolute(typed: str) -> bool:
+    """On any system. Such a path is of the machine that made the table, so its folders say nothing here."""
+    return _ABSOLUTE.match(typed) is not None
 
 
 @dataclass(frozen=True)
@@ -28,12 +37,19 @@ class LocalFolder:
         spellings = [tidy, tidy if tidy.isascii() else self._respelled(tidy)]
         # Text pasted from a page has no-break spaces, and a fixed-width export pads with NULs.
         spellings.append(tidy.replace("\xa0", " ").rstrip("\0"))
-        if self.by_base_name:
-            spellings.append(self._respelled(tidy.rpartition("/")[2]))
+        if self.by_base_name and is_absolute(tidy):
+            name = tidy.rpartition("/")[2]
+            if unicodedata.normalize("NFC", name) not in self._names_in_subfolders:
+                spellings.append(self._respelled(name))
         for spelling in dict.fromkeys(spellings):
             if spelling != typed and isinstance(other := self._try(spelling), tuple) and other[1] != "missing":
                 return other
         return found
+
+    @cached_property
+    def _names_in_subfolders(self) -> set[str]:
+        below = (names for folder, _, names in os.walk(self.path) if folder != self.path)
+        return {unicodedata.normalize("NFC", name) for names in below for name in names}
 
     def _try(self, typed: str) -> tuple[str, str] | BadSample:
         path = typed if typed[:1] == "/" else f"{self.path}/{typed}"

@@ -15,8 +15,8 @@ from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.archives import Archive, is_archive
 from mm_assets.sources.files import file_signature, find_files, is_http, located, source_folder
-from mm_assets.sources.local_files import LocalFolder, read_local
-from mm_assets.sources.stores import list_stamps, object_stamp, open_store, read_object
+from mm_assets.sources.local_files import LocalFolder, is_absolute, read_local
+from mm_assets.sources.stores import list_stamps, names_in_subfolders, object_stamp, open_store, read_object
 from mm_assets.urls import is_url, public_url
 
 if TYPE_CHECKING:
@@ -119,8 +119,12 @@ class Locator:
         return _Object(store, store._strip_protocol(scheme + typed[len(scheme) :]), typed)
 
     def _under_root(self, path: str) -> str | _Object | BadSample:
-        if self._by_base_name and path.startswith("/"):
+        if self._by_base_name and is_absolute(path):
             path = posixpath.basename(path)
+            if not is_http(self._root) and path in self._names_in_subfolders:
+                return BadSample(
+                    "missing", f"A subfolder of source.root has a {path[:200]!r}; give its path from there."
+                )
         if is_http(self._root):
             relative = quote(path, safe="/%?=&", errors="replace")
             try:
@@ -132,10 +136,7 @@ class Locator:
         climbs = posixpath.normpath(path).startswith("..") and self._root.partition(":")[0] not in STORE_SCHEMES
         if path.startswith("/") or climbs:
             return BadSample("missing", f"The path is not under {public_url(self._root)}; make it relative to that.")
-        place = _Object(store, posixpath.normpath(f"{folder}/{path}"), f"{self._root.rstrip('/')}/{path}")
-        if self._by_base_name and "/" in path and self._stamp(place) is None:
-            return self._under_root(posixpath.basename(path))
-        return place
+        return _Object(store, posixpath.normpath(f"{folder}/{path}"), f"{self._root.rstrip('/')}/{path}")
 
     def _stamp(self, place: _Object) -> str | None:
         """From one listing for each folder: a request for each object would take hours."""
@@ -149,6 +150,10 @@ class Locator:
     @cached_property
     def _root_store(self) -> tuple[Any, str]:
         return open_store(self._root)
+
+    @cached_property
+    def _names_in_subfolders(self) -> set[str]:
+        return names_in_subfolders(*self._root_store, self._root)
 
     @cached_property
     def _archive(self) -> Archive:

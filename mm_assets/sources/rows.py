@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +17,7 @@ from mm_assets.sources.columns import with_decimal_point
 from mm_assets.sources.conversations import TURN_COLUMNS, parse_conversation
 from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
+from mm_assets.sources.local_files import is_absolute
 from mm_assets.urls import is_url, public_url, without_secrets
 
 
@@ -195,6 +195,6 @@ def _move_into(subfolder: str, rows: list[SourceRow]) -> None:
     """Each table's paths start at its own folder, and the whole source has one root."""
     for row in rows:
         row.media = [
-            f"{subfolder}/{item}" if isinstance(item, str) and not (is_url(item) or os.path.isabs(item)) else item
+            f"{subfolder}/{item}" if isinstance(item, str) and not (is_url(item) or is_absolute(item)) else item
             for item in row.media
         ]

@@ -85,6 +85,15 @@ def list_stamps(store: Any, folder: str, url: str) -> dict[str, str] | None:
     return {entry["name"].rpartition("/")[2]: stamp_of(entry) for entry in entries if entry["type"] == "file"}
 
 
+def names_in_subfolders(store: Any, folder: str, url: str) -> set[str]:
+    """The base names of the objects that lie deeper than `folder`; none where listing is not allowed."""
+    top = folder.strip("/")
+    with suppress(FileNotFoundError), store_errors(url), suppress(PermissionError):
+        parts = (path.rpartition("/") for path in store.find(folder))
+        return {name for parent, _, name in parts if parent.strip("/") != top}
+    return set()
+
+
 def object_stamp(store: Any, path: str, url: str) -> str | None:
     with suppress(FileNotFoundError), store_errors(url), suppress(PermissionError):
         return stamp_of(store.info(path))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mm_assets.errors import UsageError
+from mm_assets.shards.dataset import find_numbered_version
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | Sequence[tuple[PathLike, float]] | Mapping[Any, float]
@@ -39,3 +40,13 @@ def read_blend(path: Paths, weights: Sequence[float] | None) -> tuple[list[Any],
     if not all(math.isfinite(weight) and weight >= 0 for weight in weights) or not any(weights):
         raise UsageError(f"Weights must be zero or more, and not all zero; got {list(weights)}.")
     return items, [float(weight) for weight in weights]
+
+
+def resumed_paths(given: Sequence[Any], saved: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """The given datasets, each at the version that a state saved. Its paths are not used: data may have moved."""
+    return [
+        find_numbered_version(path, dataset["version"])
+        if isinstance(path, str) and isinstance(dataset["version"], int)
+        else path
+        for path, dataset in zip(given, saved, strict=True)
+    ]

@@ -61,7 +61,9 @@ def clip_loader(
 
     def prepare(paths: list[Any], training: bool) -> Feed:
         datasets = [open_pictures(each, split, cache_dir, ("clip", "control")) for each in paths]
-        sources = [Source(samples.path, samples.version, len(samples)) for samples in datasets]
+        sources = [
+            Source(samples.path, samples.version, len(samples), fingerprint=samples.fingerprint) for samples in datasets
+        ]
         return Feed(sources, ClipBatches(datasets, size, normalize, captions, scale if training else None))
 
     return Loader(path, prepare, batch_size, split, **options)

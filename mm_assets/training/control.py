@@ -47,7 +47,9 @@ def control_loader(
 
     def prepare(paths: list[Any], training: bool) -> Feed:
         datasets = [open_pictures(each, split, cache_dir, ("control",)) for each in paths]
-        sources = [Source(samples.path, samples.version, len(samples)) for samples in datasets]
+        sources = [
+            Source(samples.path, samples.version, len(samples), fingerprint=samples.fingerprint) for samples in datasets
+        ]
         batches = ControlBatches(datasets, size, normalize, _RESAMPLING[hint_resample], training)
         return Feed(sources, batches, shapes=None if size else [_stored_sizes(samples) for samples in datasets])
 

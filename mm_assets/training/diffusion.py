@@ -127,7 +127,7 @@ def _prepare(
         numbers = np.flatnonzero(facts.valid & ~low & ~long)
         left_out = Counter(facts.reason[~facts.valid]) + Counter(low_score=int(low.sum()), too_long=int(long.sum()))
         datasets.append(_Usable(samples, numbers, captions.of(samples) if training else captions))
-        sources.append(Source(samples.path, samples.version, len(numbers), dict(left_out)))
+        sources.append(Source(samples.path, samples.version, len(numbers), dict(left_out), samples.fingerprint))
         shapes.append(batching.cropped(facts.latent_shape[numbers]))
     if len(channels := np.unique(np.concatenate(shapes)[:, 0])) > 1:
         raise UsageError(
@@ -137,8 +137,8 @@ def _prepare(
 
     collate = partial(_collate, datasets, batching, training)
     if batching.max_seq_length is not None:
-        lengths = [batching.rounded(batching.tokens(each)) for each in shapes]
-        return Feed(sources, collate, lengths=lengths, capacity=batching.row_length)
+        lengths = [batching.pack_share(batching.tokens(each)) for each in shapes]
+        return Feed(sources, collate, lengths=lengths, capacity=batching.pack_capacity)
     return Feed(sources, collate, shapes=shapes if batching.bucketed else None)
 
 

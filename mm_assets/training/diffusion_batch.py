@@ -62,6 +62,16 @@ class Batching:
         return int(self.rounded(self.max_seq_length or self.seq_length or 0))
 
     @property
+    def pack_capacity(self) -> int:
+        """`max_seq_length` rounded down, so that padding the row up to a multiple makes no room for more tokens."""
+        most = self.max_seq_length or 0
+        return most - most % (self.pad_to_multiple_of or 1) or most
+
+    def pack_share(self, tokens: Any) -> Any:
+        """What a sample takes of `pack_capacity`. One that is longer, yet within `max_seq_length`, is a pack alone."""
+        return np.minimum(self.rounded(tokens), self.pack_capacity)
+
+    @property
     def longest(self) -> float:
         """The most tokens that one sample may have."""
         return min(self.seq_length or math.inf, self.max_seq_length or math.inf)

@@ -18,6 +18,7 @@ from mm_assets.shards.layouts import as_score, read_diffusion
 from mm_assets.training.diffusion import Captions
 from mm_assets.training.diffusion_batch import Batching, make_batch
 from mm_assets.training.loader import Batch
+from mm_assets.training.members import decode_diffusion
 from mm_assets.training.packing import plan_packs
 
 try:
@@ -88,22 +89,19 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
         if reason:
             self.left_out[reason] += 1
             raise SkipSample
-        decoded = {
+        decoded = decode_diffusion(found) | {
             "key": str(found.info.get("key", sample["__key__"])),
             "caption": found.info.get("caption", ""),
-            "json": found.info,
-            "latent": torch.from_numpy(found.latent.view(np.int16)).view(torch.bfloat16),
-            "texts": [torch.from_numpy(text) for text in found.texts],
         }
         item = self.captions.choose(decoded, _seeded if self.training else None)
-        return {**basic_sample_keys(sample), "items": [item], "tokens": self.batching.rounded(tokens)}
+        return {**basic_sample_keys(sample), "items": [item], "tokens": tokens}
 
     def select_samples_to_pack(self, samples: list[Sample]) -> list[list[Sample]]:
         if self.batching.max_seq_length is None:
             return [[sample] for sample in samples]
-        lengths = np.array([sample["tokens"] for sample in samples])
+        lengths = self.batching.pack_share(np.array([sample["tokens"] for sample in samples]))
         # Seeded by the buffer's content, so that a restored state packs it as before.
-        order, bounds = plan_packs(lengths, self.batching.row_length, np.random.default_rng(lengths))
+        order, bounds = plan_packs(lengths, self.batching.pack_capacity, np.random.default_rng(lengths))
         return [[samples[number] for number in pack] for pack in np.split(order, bounds[1:-1])]
 
     @stateless  # type: ignore[untyped-decorator]

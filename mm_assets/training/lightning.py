@@ -9,7 +9,7 @@ from typing import Any
 
 from mm_assets.errors import UsageError
 from mm_assets.shards.dataset import NotFound
-from mm_assets.training.blend import Paths
+from mm_assets.training.blend import Paths, read_blend, resumed_paths
 from mm_assets.training.loader import Batch, Loader, whole_number
 
 try:
@@ -124,7 +124,10 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def _trained_on(self) -> list[Any]:
         """The fixed paths of the training data, once it is open or a state names it."""
-        return [dataset["path"] for dataset in self.state_dict().get("datasets", [])]
+        if self._stream is not None:
+            return [source.path for source in self._stream.loader.sources]
+        given, saved = read_blend(self._path, self._weights)[0], self.state_dict().get("datasets", [])
+        return resumed_paths(given, saved) if len(given) == len(saved) else []
 
     def _evaluation(self, path: Paths | None, split: str) -> Loader:
         path = path or self._trained_on() or self._path

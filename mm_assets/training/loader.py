@@ -5,7 +5,7 @@ A task supplies only a `Feed`: how many samples each dataset has, and a function
     def clip_loader(path, batch_size, *, split="train", image_size=224, **options: Unpack[LoaderOptions]) -> Loader:
         def prepare(paths: list[Any], training: bool) -> Feed:
             datasets = [open_dataset(path, split) for path in paths]
-            sources = [Source(samples.path, samples.version, len(samples)) for samples in datasets]
+            sources = [Source(one.path, one.version, len(one), fingerprint=one.fingerprint) for one in datasets]
             return Feed(sources, ClipBatches(datasets, image_size, training))
 
         return Loader(path, prepare, batch_size, split, **options)
@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from mm_assets.errors import DatasetError, UsageError
-from mm_assets.training.blend import Paths, read_blend
+from mm_assets.training.blend import Paths, read_blend, resumed_paths
 from mm_assets.training.order import Draw, Epoch, Order, Remainder, deal
 from mm_assets.training.passes import Batches, Pass, Requests
 from mm_assets.training.transport import BUFFERS_PER_WORKER, Parcel
@@ -46,6 +46,7 @@ class Source:
     version: int | str | None  # a resume refuses another
     size: int
     left_out: Mapping[str, int] = field(default_factory=dict)  # reason -> count, not part of `size`
+    fingerprint: str | None = None  # of the content, where `version` is only a number; a resume refuses another
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Loader(DataLoader[Batch]):
     - `prepare(paths, training)` opens the datasets. It is called again if a saved state names other versions.
     - `rank` and `world_size` come from torch.distributed unless given.
     - `consumed_samples`, from any batch of any rank, resumes after that batch. `state`, from `state_dict`, does
-      too, and on the same versions of the datasets.
+      too, on the same versions of the datasets at `path`, and refuses other data.
     - `training` is true for the split "train". Without it there is no shuffling, weighting, dropping or repeating,
       and a pass that was broken off starts again.
     - `remainder` ("drop" or "repeat") says how ranks get equal numbers of batches where short last batches cannot
@@ -133,11 +134,11 @@ class Loader(DataLoader[Batch]):
         self.rows = whole_number("batch_size", batch_size, 1)
         self._prepare = prepare
         self._batches, self._requests = Batches(), Requests(self.rank, self.world_size)
+        self._requests.loader = weakref.ref(self)
         self._running: Pass | None = None
         self._anchored: weakref.finalize[..., Loader] | None = None
         self.consumed_samples: int = 0
-        paths, self._weights = read_blend(path, weights)
-        self._count = len(paths)
+        self._given, self._weights = read_blend(path, weights)
 
         workers = whole_number("num_workers", num_workers, 0) > 0
         super().__init__(
@@ -163,8 +164,12 @@ class Loader(DataLoader[Batch]):
                 raise UsageError("Both `state` and `consumed_samples` were given. The state holds the position.")
             self.load_state_dict(state)
         else:
-            self._open(paths)
+            self._open(prepare(self._given, self.training))
             self._seek(consumed_samples)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._requests.loader = weakref.ref(self)
 
     @property
     def sources(self) -> Sequence[Source]:
@@ -225,34 +230,46 @@ class Loader(DataLoader[Batch]):
         """The position after the last batch handed out, as plain data. In training it is equal on all ranks."""
         return {
             "consumed_samples": self.consumed_samples,
-            "datasets": [{"path": source.path, "version": source.version} for source in self._sources],
+            "datasets": [
+                {"path": source.path, "version": source.version, "fingerprint": source.fingerprint}
+                for source in self._sources
+            ],
             "split": self.split,
             "seed": self.seed,
             "order": self._digest,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position, in the versions of the datasets that it names and with its seed."""
+        """Go to a saved position, with its seed, in the versions that it names of this loader's datasets."""
         if missing := {"consumed_samples", "datasets", "split", "seed", "order"} - set(state):
             raise UsageError(f"This is not a loader's state: it lacks {', '.join(sorted(missing))}.")
-        if (len(state["datasets"]), state["split"]) != (self._count, self.split):
+        if (len(state["datasets"]), state["split"]) != (len(self._given), self.split):
             raise UsageError(
                 f"The state is of the split {state['split']!r} of {len(state['datasets'])} dataset(s), and this "
-                f"loader reads the split {self.split!r} of {self._count}."
+                f"loader reads the split {self.split!r} of {len(self._given)}."
             )
-        paths = [dataset["path"] for dataset in state["datasets"]]
-        if paths != [source.path for source in self._sources] or state["seed"] != self.seed:
-            self.seed = state["seed"]
+        opened = [source.path for source in self._sources]
+        paths, feed = resumed_paths(opened or self._given, state["datasets"]), None
+        if paths != opened or state["seed"] != self.seed:
             try:
-                self._open(paths)
+                feed = self._prepare(paths, self.training)
             except (DatasetError, UsageError) as error:
                 raise type(error)(
-                    f"The saved state names {', '.join(map(str, paths))}, which cannot be opened: {error} "
+                    f"The saved state needs {', '.join(map(str, paths))}, which cannot be opened: {error} "
                     "`mm-assets pin` keeps a version for as long as a run needs it."
                 ) from error
-        for source, saved in zip(self._sources, state["datasets"], strict=True):
-            if source.version != saved["version"]:
-                raise DatasetError(f"{source.path} has changed since the state was saved, so it cannot be resumed.")
+        for source, saved in zip(feed.sources if feed else self._sources, state["datasets"], strict=True):
+            if (source.version, source.fingerprint) != (saved["version"], saved.get("fingerprint")):
+                problem = "has changed since the state was saved"
+                if source.path != saved["path"]:
+                    problem = f"holds other data than {saved['path']}, on which the state was saved"
+                raise DatasetError(
+                    f"{source.path} {problem}, so it cannot be resumed. Give the data that the run was trained on, "
+                    "or go on with this data by passing only `consumed_samples`."
+                )
+        if feed is not None:
+            self.seed = state["seed"]
+            self._open(feed)
         if state["order"] != self._digest:
             raise UsageError(
                 "The state was saved with another order of samples: the data, or an option that filters, weighs, "
@@ -271,10 +288,9 @@ class Loader(DataLoader[Batch]):
             weakref.finalize(self, _unchanged, batches) if batches is not None and self.num_workers else None
         )
 
-    def _open(self, paths: list[Any]) -> None:
-        feed = self._prepare(paths, self.training)
+    def _open(self, feed: Feed) -> None:
         weights = self._weights if self.training else None
-        for source, weight in zip(feed.sources, weights or [0.0] * len(paths), strict=True):
+        for source, weight in zip(feed.sources, weights or [0.0] * len(feed.sources), strict=True):
             reasons = ", ".join(f"{count} {reason}" for reason, count in source.left_out.items() if count)
             if not source.size and (weight or (self.training and not any(each.size for each in feed.sources))):
                 raise UsageError(
@@ -292,7 +308,9 @@ class Loader(DataLoader[Batch]):
             capacity=feed.capacity,
             buckets=None if feed.shapes is None else _number_rows(np.concatenate(feed.shapes)),
             bucket_size=0 if feed.shapes is None else self.rows,
+            training=self.training,
         )
+        self._batches.samples = len(self._order)
         self._digest = self._order.digest()
         self._sources, self._batches.collate = feed.sources, feed.collate
         self._planned: tuple[int, Epoch] | None = None

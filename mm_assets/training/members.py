@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mm_assets.shards.layouts import NotDiffusion, read_diffusion
+from mm_assets.shards.layouts import DiffusionSample, NotDiffusion, read_diffusion
 from mm_assets.shards.pickles import load_pickle, load_torch
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
@@ -45,7 +45,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 def decode_sample(key: str, files: Mapping[str, bytes]) -> dict[str, Any]:
     """Members by suffix; one of an unknown kind, such as a video, stays bytes."""
     try:
-        sample = _decode_diffusion(files)
+        sample = decode_diffusion(read_diffusion(files))
     except NotDiffusion:
         sample = {name: _DECODERS.get(name.rpartition(".")[2], bytes)(data) for name, data in files.items()}
     info = sample.setdefault("json", {})
@@ -56,9 +56,8 @@ def decode_sample(key: str, files: Mapping[str, bytes]) -> dict[str, Any]:
     return sample
 
 
-def _decode_diffusion(files: Mapping[str, bytes]) -> dict[str, Any]:
+def decode_diffusion(found: DiffusionSample) -> dict[str, Any]:
     """`latent` is bf16 `[C, T, H, W]`; `text`, and each of `texts`, fp16 `[L, D]`."""
-    found = read_diffusion(files)
     texts = [torch.from_numpy(text) for text in found.texts]
     return {
         "json": found.info,

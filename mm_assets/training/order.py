@@ -61,6 +61,7 @@ class Order:
     capacity: int = 0
     buckets: Ints | None = None  # with `bucket_size`: groups are batches from one bucket
     bucket_size: int = 0
+    training: bool = True
 
     def __len__(self) -> int:
         return sum(self.sizes)
@@ -78,8 +79,8 @@ class Order:
         return [int(quota) for quota in quotas]
 
     def epoch(self, number: int) -> Epoch:
-        # Without shuffling every pass is the same one, so that evaluations can be compared.
-        number = number if self.shuffle else 0
+        # Every pass of an evaluation without shuffling is the same one, so that they can be compared.
+        number = number if self.shuffle or self.training else 0
         quotas = self.quotas()
         parts = [self._take(source, number * quota, quota) for source, quota in enumerate(quotas)]
         sources = np.repeat(np.arange(len(quotas)), quotas)

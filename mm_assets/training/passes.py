@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,7 @@ class Requests(DistributedSampler[Request]):
     """
 
     current: Pass
+    loader: weakref.ref[Sized]  # weak, so that a loader's workers end as soon as it is dropped
 
     def __init__(self, rank: int, world_size: int) -> None:
         super().__init__(range(0), world_size, rank)  # type: ignore[arg-type]
@@ -56,14 +58,27 @@ class Requests(DistributedSampler[Request]):
     def __iter__(self) -> Iterator[Request]:
         return self.current.requests()
 
+    def __len__(self) -> int:
+        """This rank's batches, as `len(loader)`."""
+        loader = self.loader()
+        return 0 if loader is None else len(loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "loader"}
+
 
 class Batches(Dataset[Any]):
     """The dataset: it answers a request with a whole batch."""
 
     collate: Callable[[list[list[Draw]]], dict[str, Any]]
+    samples = 0
 
     def __init__(self) -> None:
         self._outbox = Outbox()  # empty here; each worker fills its own copy
+
+    def __len__(self) -> int:
+        """The samples of an epoch, on all ranks together. Trainers log it."""
+        return self.samples
 
     def __getitem__(self, request: Request) -> dict[str, Any] | Parcel:
         def make_batch() -> dict[str, Any]:

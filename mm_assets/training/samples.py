@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import hashlib
 import operator
 import os
 from bisect import bisect_left, bisect_right
@@ -31,7 +32,6 @@ _FACTS = pa.schema(
     {
         "latent_shape": pa.list_(pa.int32()),
         "aesthetic_score": pa.float64(),
-        "num_tokens": pa.int32(),
         "reason": pa.string(),
     }
 )
@@ -44,7 +44,6 @@ class DiffusionFacts:
     latent_shape: NDArray[np.int32]
     """`[N, 4]`: C, T, H, W."""
     aesthetic_score: NDArray[np.float32]
-    num_tokens: NDArray[np.int32]
     valid: NDArray[np.bool_]
     reason: NDArray[np.object_]
     """`non_finite`, `out_of_range` or `unreadable`; empty where the sample is valid."""
@@ -94,7 +93,9 @@ class Samples:
         """A sample's `key`, `caption`, `json` and decoded members. A key with several clips gives the first."""
         if isinstance(item, str):
             if not (found := self.indices(item)):
-                raise KeyError(f"There is no sample {item!r} in the {self.split or 'whole'} split of {self.path}.")
+                raise KeyError(
+                    f"There is no sample {public_url(item)!r} in the {self.split or 'whole'} split of {self.path}."
+                )
             item = found[0]
         key, files = self.key(item), self.files(item)
         try:
@@ -118,14 +119,25 @@ class Samples:
         return self._tar(self._position(i)).url
 
     def indices(self, key: str) -> list[int]:
-        """The numbers of all samples with this key."""
-        first, end = (search(self._by_key, key, key=self.key) for search in (bisect_left, bisect_right))
+        """The numbers of all samples with this key. A URL is found as the source had it, or as it was published."""
+        for spelling in (key, public_url(key)):
+            first, end = (search(self._by_key, spelling, key=self.key) for search in (bisect_left, bisect_right))
+            if first < end:
+                break
         return [int(i) for i in self._by_key[first:end]]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for copies of the same data. Of others' tars: their names and sizes, and where their samples lie."""
+        if self.dataset is not None:
+            return self.dataset.manifest.fingerprint
+        tars = ascii([(tar.name, tar.size) for tar in self._tars]).encode()
+        return hashlib.sha256(tars + self._offsets.astype("<i8").tobytes()).hexdigest()[:32]
 
     def diffusion_facts(self) -> DiffusionFacts:
         """From the index; for others' tars, from one scan of each, which is cached."""
         if self.dataset is None:
-            scans = (cached_scan(tar, "diffusion-1", partial(self._scan, n)) for n, tar in enumerate(self._tars))
+            scans = (cached_scan(tar, "diffusion-2", partial(self._scan, n)) for n, tar in enumerate(self._tars))
             table = pa.concat_tables(scans)
             reason = table["reason"].to_numpy()
             if (reason == "unreadable").all():
@@ -134,12 +146,11 @@ class Samples:
             raise UsageError(f"{self.path} is a `{self.task}` dataset and has no latents. Use {self.task}_loader.")
         else:
             scored = [name for name in self.dataset.columns() if name == "aesthetic_score"]
-            table = self.dataset.index(["latent_shape", "num_tokens", *scored], self.split)
+            table = self.dataset.index(["latent_shape", *scored], self.split)
             reason = np.full(len(self), "", object)
         return DiffusionFacts(
             latent_shape=pc.list_flatten(table["latent_shape"]).to_numpy().reshape(-1, 4),
             aesthetic_score=_scores(table),
-            num_tokens=table["num_tokens"].to_numpy(),
             valid=reason == "",
             reason=reason,
         )
@@ -152,11 +163,11 @@ class Samples:
             try:
                 found = read_diffusion(files)
                 score = as_score(found.info.get("aesthetic_score"))
-                row = (found.latent.shape, score, len(found.texts[0]), found.fault() or "")
+                row = (found.latent.shape, score, found.fault() or "")
             except MemoryError:
                 raise
             except Exception:
-                row = ((0, 0, 0, 0), 0.0, 0, "unreadable")
+                row = ((0, 0, 0, 0), 0.0, "unreadable")
             rows.append(dict(zip(_FACTS.names, row, strict=True)))
         return pa.Table.from_pylist(rows, _FACTS)
 

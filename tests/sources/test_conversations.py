@@ -1,10 +1,14 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 
+import mm_assets
 from mm_assets.errors import BadSample
+from mm_assets.sources import chunks, text
 from mm_assets.sources.conversations import parse_conversation
+from tests.sources.reading import recipe_for
 
 
 def record(*texts, roles=("human", "gpt"), **columns):
@@ -102,3 +106,25 @@ def test_a_bad_conversation_is_set_aside_with_its_cause(row, detail):
     with pytest.raises(BadSample, match=detail) as fault:
         parse_conversation(row)
     assert fault.value.reason == "bad_conversation"
+
+
+def test_planning_does_not_hold_the_rows_of_a_json_file(tmp_path, monkeypatch):
+    # Small buffers, so that both files are many times their size.
+    monkeypatch.setattr(text, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**18)
+    recipe = recipe_for(tmp_path, "t.json", top={"task": "conversation", "samples_per_shard": 20})
+    answer = "word " * 4000
+
+    def peak(rows):
+        (tmp_path / "t.json").write_text(json.dumps([record(f"Question {n}", answer) for n in range(rows)]))
+        tracemalloc.start()
+        try:
+            assert mm_assets.status(recipe).rows == rows
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    (tmp_path / "t.json").write_text(json.dumps([record("Imports", "are not counted.")]))
+    mm_assets.status(recipe)
+    small, large = peak(100), peak(500)
+    assert large - small < 400 * len(answer) / 5

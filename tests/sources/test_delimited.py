@@ -118,3 +118,21 @@ def test_a_semicolon_table_may_have_decimal_commas(tmp_path):
 def test_a_file_that_is_no_usable_table_says_why(tmp_path, content, message):
     with pytest.raises(RecipeError, match=message):
         rows_from(tmp_path, "t.csv", content)
+
+
+def test_a_row_wider_than_the_others_is_set_aside_though_its_last_cell_is_blank(tmp_path):
+    for end in ("", ","):
+        lines = ["a.jpg,red, round,", "b.jpg,blue,x", "c.jpg,green,", "d.jpg,grey,"]
+        shifted, *rest = rows_from(tmp_path, "t.csv", "media,caption,note\n" + f"{end}\n".join([*lines, ""]))
+        assert "Line 2 of the table has" in shifted.fault.detail
+        assert [(row.texts, row.fault) for row in rest] == [(["blue"], None), (["green"], None), (["grey"], None)]
+    assert rows_from(tmp_path, "t.csv", "media,caption,note\na.jpg,red, round,\n")[0].fault.reason == "unreadable"
+
+
+@pytest.mark.parametrize("url", ["https://x.org/p", "https://x.org/p.jpg"])
+def test_a_line_of_a_caption_may_start_with_a_url_unless_the_media_are_urls(tmp_path, url):
+    caption = f"Source:\n{url}, CC-BY"
+    table = f'media,caption\na.jpg,"{caption}"\n'
+    assert pairs(rows_from(tmp_path, "t.csv", table)) == [("a.jpg", caption)]
+    with pytest.raises(RecipeError, match="line 2: a quote is not closed"):
+        rows_from(tmp_path, "t.csv", table + "https://x.org/b,plain\n")

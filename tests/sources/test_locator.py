@@ -2,6 +2,7 @@ import os
 import unicodedata
 import zipfile
 
+import fsspec
 import pytest
 
 from mm_assets.errors import RecipeError
@@ -111,3 +112,15 @@ def test_a_remote_table_cannot_leave_a_local_root(tmp_path):
         (fault,) = locator.fetch([typed])
         assert fault.reason == "missing"
         assert locator.local_path(typed) is None or not locator.local_path(typed).exists()
+
+
+@pytest.mark.parametrize("root", ["images", "images.tar", "memory://{}/images"])
+def test_a_base_name_never_stands_for_another_picture(tmp_path, root):
+    members = {"1.jpg": b"1", "dogs/2.jpg": b"dog", "3.jpg": b"3", "dogs/3.jpg": b"dog"}
+    write_files(tmp_path / "images", members)
+    write_tar(tmp_path / "images.tar", members)
+    fsspec.filesystem("memory").pipe({f"{tmp_path}/images/{name}": data for name, data in members.items()})
+    locator = Locator(recipe_for(tmp_path, "t.json", root=root.format(tmp_path), top={"task": "conversation"}))
+    assert list(locator.fetch(["/far/1.jpg", "C:\\far\\1.jpg", "3.jpg"])) == [b"1", b"1", b"3"]
+    absent = ["cats/1.jpg", "cats\\1.jpg", "cats/2.jpg", "/far/dogs/3.jpg"]
+    assert [locator.signature(typed) for typed in absent] == ["missing"] * 4

@@ -122,7 +122,7 @@ def test_a_state_resumes_on_its_own_version_after_current_has_moved(tmp_path):
     loader = diffusion_loader(tmp_path / "current", 2, seq_length=4)
     next(iter(loader))
     state = loader.state_dict()
-    assert state["datasets"] == [{"path": old, "version": 1}]
+    assert [(dataset["path"], dataset["version"]) for dataset in state["datasets"]] == [(old, 1)]
     publish(tmp_path, [Row(key=f"new-{n}") for n in range(5)])
 
     running = diffusion_loader(tmp_path / "current", 2, seq_length=4, num_workers=1, persistent_workers=True)
@@ -235,3 +235,47 @@ def test_a_wrong_option_is_named(mixed, options):
 def test_the_loaders_import_no_dagster():
     script = "import sys; from mm_assets.training import *; assert 'dagster' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_state_follows_a_dataset_that_has_moved_and_refuses_other_data(tmp_path):
+    publish(tmp_path / "a", 8)
+    loader = diffusion_loader(tmp_path / "a", 2)
+    next(iter(loader))
+    state, rest = loader.state_dict(), keys(loader)
+    others = [Row(key=f"new-{n}") for n in range(8)]
+    publish(tmp_path / "b", others)
+    with pytest.raises(DatasetError, match=r"b/versions/1 holds other data than .*a/versions/1"):
+        diffusion_loader(tmp_path / "b", 2, state=state)
+
+    publish(tmp_path / "a", others)
+    moved = (tmp_path / "a").rename(tmp_path / "moved")
+    for path in (moved, moved / "current", shutil.copytree(moved / "versions/1", tmp_path / "copy")):
+        assert keys(diffusion_loader(path, 2, state=state)) == rest
+    publish(tmp_path / "a", others)
+    with pytest.raises(DatasetError, match="a/versions/1 has changed"):
+        diffusion_loader(tmp_path / "a", 2, state=state)
+
+
+def test_a_state_knows_others_tars_by_name_and_size(tmp_path):
+    for folder, width in (("a", 4), ("copy", 4), ("other", 400)):
+        (tmp_path / folder).mkdir()
+        with webdataset.TarWriter(str(tmp_path / folder / "0.tar")) as tar:
+            for key in "xyz":
+                states = pickle.dumps(np.ones((3, 8), np.float16))
+                tar.write({"__key__": key, "pth": torch.ones(16, 1, 4, width), "pickle": states, "json": {}})
+    loader = diffusion_loader(tmp_path / "a")
+    next(iter(loader))
+    state = loader.state_dict()
+    assert keys(diffusion_loader(tmp_path / "copy", state=state)) == keys(loader)
+    with pytest.raises(DatasetError, match="other data"):
+        diffusion_loader(tmp_path / "other", state=state)
+
+
+@pytest.mark.parametrize(("most", "row"), [(10, 12), (3, 4)])
+def test_padding_a_pack_to_a_multiple_makes_no_room_for_more_tokens(tmp_path, most, row):
+    lengths = [min(tokens, most) for tokens in (4, 4, 4, 4, 4, 4, 8, 10, 1)]
+    path = publish(tmp_path, [(16, tokens, 2, 2) for tokens in lengths])
+    batches = list(diffusion_loader(path, max_seq_length=most, pad_to_multiple_of=4))
+    assert len(keys(batches)) == len(lengths)
+    assert max(batch["loss_mask"].sum() for batch in batches) == most
+    assert {batch["video"].shape[1] for batch in batches} == {row}

@@ -236,3 +236,19 @@ def test_two_real_ranks_share_an_epoch_in_step(tmp_path, monkeypatch):
     assert first == second
     assert all(one[1] == other[1] for one, other in first)
     assert sorted(sample for step in first for held, _ in step for _, sample in held) == list(range(37))
+
+
+def test_training_without_shuffling_still_goes_from_epoch_to_epoch():
+    loader = number_loader({"2": 1, "6": 1}, 8, shuffle=False)
+    [first], [second] = list(loader), list(loader)
+    assert [first["keys"][4:], second["keys"][4:]] == [[(1, n) for n in part] for part in ((0, 1, 2, 3), (4, 5, 0, 1))]
+    assert not set(first["noise"].tolist()) & set(second["noise"].tolist())
+    validation = number_loader("6", 2, split="val")
+    assert [batch["noise"].tolist() for batch in validation] == [batch["noise"].tolist() for batch in validation]
+
+
+def test_the_dataset_counts_an_epochs_samples_and_the_sampler_this_ranks_batches():
+    loader = number_loader("20", 2, rank=1, world_size=2)
+    assert (len(loader.dataset), len(loader.sampler)) == (20, 5)
+    next(iter(loader))
+    assert (len(loader.dataset), len(loader.sampler)) == (20, 4)

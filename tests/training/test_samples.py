@@ -18,6 +18,7 @@ from mm_assets.errors import DatasetError, UsageError
 from mm_assets.shards.dataset import Dataset
 from mm_assets.storage import open_storage
 from mm_assets.training.samples import open_dataset
+from mm_assets.urls import public_url
 from tests.published import Row, chat, encoded, latent_of, picture_of, publish, text_of
 from tests.s3 import s3  # noqa: F401
 
@@ -74,7 +75,7 @@ def test_diffusion_samples_come_back_by_number_and_by_key(tmp_path, layout):
     assert samples[np.int64(0)]["truncated"] and len(samples[0]["texts"]) == 1
     facts = samples.diffusion_facts()
     assert facts.latent_shape.tolist() == [list(row.shape) for row in rows[:4]]
-    assert (facts.aesthetic_score.tolist(), facts.num_tokens.tolist()) == ([5.5, 0, 0, 0], [4, 2, 4, 4])
+    assert facts.aesthetic_score.tolist() == [5.5, 0, 0, 0]
     assert facts.valid.all()
     assert "held out" not in samples and keys(open_dataset(tmp_path, "val")) == ["held out"]
     assert open_dataset(tmp_path, None)[4]["key"] == "held out"
@@ -197,7 +198,7 @@ def test_the_output_of_nemos_script_opens_and_its_faults_are_found(tmp_path):
     assert (samples.version, samples.dataset, sample["caption"], sample["json"]["image_width"]) == (None, None, "", 48)
     facts = samples.diffusion_facts()
     assert facts.reason.tolist() == ["", "non_finite", "out_of_range", "unreadable"]
-    assert (facts.valid.sum(), facts.latent_shape[0].tolist(), facts.num_tokens[0]) == (1, [16, 1, 4, 6], 3)
+    assert (facts.valid.sum(), facts.latent_shape[0].tolist()) == (1, [16, 1, 4, 6])
 
 
 @pytest.mark.parametrize("suffix", [".pickle", ".pth", "pyd", "npy"])
@@ -287,8 +288,28 @@ def test_a_scan_is_kept_until_the_tar_changes(tmp_path):
     path = write_tar(tmp_path / "a.tar", [nemo_script_sample("a", torch.ones(16, 1, 2, 2))])
     open_dataset(path).diffusion_facts()
     before = path.stat()
-    write_tar(path, [nemo_script_sample("b", torch.ones(16, 1, 2, 2), tokens=7)])
-    for change, expected in ((0, ("a", 3)), (10**9, ("b", 7))):
+    write_tar(path, [nemo_script_sample("b", torch.ones(16, 1, 1, 4))])
+    for change, expected in ((0, ("a", 2)), (10**9, ("b", 4))):
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + change))
         samples = open_dataset(path)
-        assert (samples.key(0), samples.diffusion_facts().num_tokens[0]) == expected
+        assert (samples.key(0), samples.diffusion_facts().latent_shape[0, 3]) == expected
+
+
+def test_a_url_key_is_found_as_the_source_had_it(tmp_path):
+    urls = ["https://h/a?id=1", "https://h/a?id=2"]
+    samples = open_dataset(publish(tmp_path, [Row(public_url(url)) for url in urls]))
+    assert [samples.indices(key) for key in (*urls, public_url(urls[1]), "https://h/a?id=3")] == [[0], [1], [1], []]
+    assert samples[urls[1]]["key"] == public_url(urls[1])
+
+
+def test_the_tars_and_samples_that_energons_split_file_excludes_are_left_out(tmp_path):
+    for shard in range(3):
+        written = [nemo_script_sample(key, torch.ones(16, 1, 2, 2 + n)) for n, key in enumerate("abc")]
+        write_tar(tmp_path / f"parts/{shard}.tar", written)
+    (tmp_path / ".nv-meta").mkdir()
+    for exclude, left in (("", "abcabcabc"), ("[parts/1.tar, parts/0.tar/b, 'parts/2.tar/{a,b}']", "acc")):
+        parts = "split_parts: {train: ['parts/{0..2}.tar']}"
+        (tmp_path / ".nv-meta/split.yaml").write_text(f"{parts}\nexclude: {exclude}")
+        samples = open_dataset(tmp_path)
+        assert keys(samples) == list(left)
+        assert samples.diffusion_facts().latent_shape[:, 3].tolist() == [2 + "abc".index(key) for key in left]

@@ -68,7 +68,7 @@ class Built:
         if samples.task != "conversation":
             raise UsageError(f"{samples.path} is a `{samples.task}` dataset. Read it with {samples.task}_loader.")
         self._samples = samples
-        self.source = Source(samples.path, samples.version, len(samples))
+        self.source = Source(samples.path, samples.version, len(samples), fingerprint=samples.fingerprint)
 
     def read(self, number: int) -> Stored:
         files = self._samples.files(number)
