@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
 
 
 def main() -> None:
+    # At Python's own pace, the collector walks all of Dagster's and torch's objects every few shards.
+    gc.set_threshold(50_000, 10, 20)
+
     from mm_assets.cli.commands import app
 
     try:
@@ -16,3 +20,6 @@ def main() -> None:
         if "--json" in sys.argv[1:] and (describe := getattr(end.__context__, "format_message", None)):
             print(json.dumps({"error": describe()}))
         raise
+    finally:
+        # It would walk them several times more as the process ends.
+        gc.freeze()

@@ -40,6 +40,11 @@ class AheadRunner:
     takes: Callable[[Plan, str], bool]
     """Whether a stage that has no encoder is to run ahead."""
 
+    def start(self, call: StageCall) -> None:
+        """Set the threads going now, rather than with the first step."""
+        if pipeline := _pipeline.get():
+            pipeline.start(call, self)
+
     def run(self, call: StageCall, shards: Sequence[str]) -> Iterator[Receipt]:
         pipeline = _pipeline.get()
         if pipeline is None or call.force:

@@ -7,7 +7,6 @@ from mm_assets.compute.gpus import gpu_for, local_devices
 from mm_assets.compute.inline import InlineRunner
 from mm_assets.compute.local import LocalRunner
 from mm_assets.compute.on_ray import RayRunner
-from mm_assets.compute.protocol import Runner
 from mm_assets.compute.seat import Seat, shared_seat
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Compute
@@ -17,7 +16,7 @@ from mm_assets.stages.stage import RAW
 _ASSUMED_RAY_WORKERS = 256
 
 
-def runner_for(settings: Compute) -> Runner:
+def runner_for(settings: Compute) -> AheadRunner:
     """Starts nothing and connects to nothing until there is a shard to run."""
     if settings.kind == "ray":
         if settings.devices:
@@ -36,7 +35,7 @@ def runner_for(settings: Compute) -> Runner:
     return AheadRunner(LocalRunner(seats), lambda stop: here, lambda plan, stage: bool(plan.models))
 
 
-def runner_here(settings: Compute, device: str | None, sharers: int) -> Runner:
+def runner_here(settings: Compute, device: str | None, sharers: int) -> AheadRunner:
     """This process, as one of `sharers` on its machine."""
     runner = InlineRunner(shared_seat(settings, device, sharers))
     return AheadRunner(runner, lambda stop: runner, lambda plan, stage: True)

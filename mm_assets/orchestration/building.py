@@ -11,7 +11,7 @@ from typing import Any
 import dagster as dg
 
 from mm_assets.compute.ahead import in_waves
-from mm_assets.compute.choice import width_of
+from mm_assets.compute.choice import runner_for, width_of
 from mm_assets.compute.session import one_command
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
@@ -27,7 +27,8 @@ from mm_assets.stages.plan import recipe_models
 from mm_assets.stages.plans import require_plan
 from mm_assets.stages.progress import listeners, listening
 from mm_assets.stages.refusals import check_recipe
-from mm_assets.stages.running import BUILD_LOCK, output_of
+from mm_assets.stages.running import BUILD_LOCK, StageCall, output_of
+from mm_assets.stages.stage import RAW
 from mm_assets.stages.summary import BuildResult, Tally
 from mm_assets.storage import LockHeld, Storage
 
@@ -69,6 +70,9 @@ def build(
         order = instance.get_dynamic_partitions(names.of("shards"))
         plan, compute = require_plan(storage), compute_size(recipe, chosen[names.of("compute")])
         with one_command(), in_waves(plan, order, tally.pending, lambda: width_of(compute)) as waves:
+            # Dagster takes a while to set a run up. A compute resource of the caller's is ready only within one.
+            if not {"compute", names.of("compute")}.intersection(resources or ()) and tally.pending:
+                runner_for(recipe.compute).start(StageCall(recipe, plan, RAW))
             for wave in waves:
                 for shards in shard_ranges(order, wave, sys.maxsize, _GAP):
                     run("build_shards", shards)

@@ -14,10 +14,10 @@ from mm_assets.urls import has_credentials, is_url
 def check_output(recipe: Recipe) -> None:
     if has_credentials(recipe.output):
         raise RecipeError("Take the credentials out of `output`, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    if recipe.resolve(recipe.output).rstrip("/") == recipe.resolve(recipe.source.path).rstrip("/"):
-        raise RecipeError("`output` is the source itself, whose next build would read the shards. Name another folder.")
     if not is_url(recipe.output) and (obstacle := why_unwritable(Path(recipe.resolve(recipe.output)))):
         raise RecipeError(f"Cannot write the dataset: {obstacle}. Set `output` to another folder.")
+    if recipe.resolve(recipe.output).rstrip("/") == recipe.resolve(recipe.source.path).rstrip("/"):
+        raise RecipeError("`output` is the source itself, whose next build would read the shards. Name another folder.")
 
 
 def why_unwritable(folder: Path) -> str | None:

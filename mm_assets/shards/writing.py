@@ -86,10 +86,10 @@ def _cell(value: Any, kind: str) -> Any:
 
 
 def count_samples(storage: Storage, path: str) -> int:
-    """Read a tar back with a reader that is not ours, and count its samples.
+    """Read a tar back and count its samples.
 
-    That is `webdataset` where torch is loaded already. Importing it imports torch, which a build of pictures never
-    needs; there it is `tarfile`, on which `webdataset` is built, grouped by the same rule.
+    The reader is `webdataset` where torch is loaded already. Importing it imports torch, which a build of pictures
+    never needs; there the headers are walked, checked and grouped by `webdataset`'s rule.
     """
     try:
         with storage.open(path) as stream:
@@ -99,7 +99,7 @@ def count_samples(storage: Storage, path: str) -> int:
             if size % tar.BLOCK or stream.read() != tar.END:
                 raise tarfile.ReadError("it is cut short")
             stream.seek(0)
-            names = _webdataset_names(stream, path) if "torch" in sys.modules else _tarfile_names(stream)
+            names = _webdataset_names(stream, path) if "torch" in sys.modules else _walked_names(stream, size)
             return sum(1 for _ in groupby(names))
     except FileNotFoundError:
         raise DatasetError(f"The shard {storage.url(path)} is missing.") from None
@@ -114,6 +114,9 @@ def _webdataset_names(stream: BinaryIO, path: str) -> Iterator[str]:
     return (sample["__key__"] for sample in group_by_keys(members))
 
 
-def _tarfile_names(stream: BinaryIO) -> Iterator[str]:
-    with tarfile.open(fileobj=stream, mode="r:") as archive:
-        yield from (tar.split_name(member.name)[0] for member in archive)
+def _walked_names(stream: BinaryIO, size: int) -> Iterator[str]:
+    def read(offset: int, count: int) -> bytes:
+        stream.seek(offset)
+        return stream.read(count)
+
+    return (tar.split_name(member.name)[0] for member in tar.walk(read, size, whole=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import itertools
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -107,10 +108,13 @@ def local_digest(path: Path, ref: MediaRef) -> str | BadSample:
 def _read(run: ShardRun, refs: dict[str, MediaRef]) -> Iterator[Entry]:
     paths = {name: run.locator.local_path(ref.typed) for name, ref in refs.items()}
     local = {name: path for name, path in paths.items() if path}
-    threads = ThreadPoolExecutor(8)
+    threads, names = ThreadPoolExecutor(8), list(local)
     try:
-        digests = threads.map(local_digest, local.values(), (refs[name] for name in local))
-        for name, digest in run.timed("read", zip(local, digests, strict=True)):
+        # Handing a thread one small picture costs more than hashing it.
+        size = 1 + len(names) // 64
+        groups = (names[start : start + size] for start in range(0, len(names), size))
+        digests = threads.map(lambda group: [(name, local_digest(local[name], refs[name])) for name in group], groups)
+        for name, digest in run.timed("read", itertools.chain.from_iterable(digests)):
             yield refusal(name, digest) if isinstance(digest, BadSample) else Entry(name, {"digest": digest})
     finally:
         threads.shutdown(cancel_futures=True)

@@ -17,6 +17,8 @@ import filelock
 from mm_assets.storage.protocol import LockHeld, Stat
 
 _NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
+# Each write to the file gives up the GIL, and may wait milliseconds for another stage's thread to give it back.
+_BUFFER_BYTES = 1024**2
 
 
 @dataclass
@@ -28,7 +30,7 @@ class LocalStorage:
 
     @contextmanager
     def writer(self, path: str) -> Iterator[BinaryIO]:
-        with self._replacing(path) as temporary, temporary.open("wb") as stream:
+        with self._replacing(path) as temporary, temporary.open("wb", buffering=_BUFFER_BYTES) as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
