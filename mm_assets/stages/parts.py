@@ -19,6 +19,7 @@ import pyarrow as pa
 from mm_assets.errors import BadSample, BuildError
 from mm_assets.fingerprints import fingerprint as digest_of
 from mm_assets.storage import Storage, StoredFile, recording
+from mm_assets.urls import is_url
 
 _SCHEMA = pa.schema(
     [
@@ -131,7 +132,8 @@ class Part:
     def __init__(self, storage: Storage, path: str) -> None:
         self._storage, self.path = storage, path
         try:
-            self._stream = storage.open(path)
+            # Arrow's own file spares each read several calls back into Python.
+            self._stream = storage.open(path) if is_url(storage.root) else pa.OSFile(storage.url(path))
         except FileNotFoundError:
             raise DamagedPart(storage, path) from None
         try:

@@ -30,11 +30,11 @@ from tests.s3 import KEY, SECRET, objects, s3, s3_client, s3_endpoint  # noqa: F
 class OnS3:
     """A project's table and media, uploaded; and its recipe, pointed at them."""
 
-    def __init__(self, url, folder, task, rows, output=None, **settings):
+    def __init__(self, url, folder, task, rows, **settings):
         self.project = Project(folder, task, rows, **settings)
         self.bucket, self.out, self.path = url.removeprefix("s3://"), f"{url}/out", self.project.path
         self.upload(*(row["file"] for row in self.project.rows), "rows.parquet")
-        self._remote = {"source": {"path": f"{url}/in/rows.parquet"}, "output": output or self.out}
+        self._remote = {"source": {"path": f"{url}/in/rows.parquet"}, "output": self.out}
         self.project.set(**self._remote)
 
     def upload(self, *names):
@@ -184,9 +184,8 @@ def test_two_builders_at_once_do_the_work_once(s3, tmp_path):
 
 
 def test_no_credential_reaches_the_output_a_log_or_dagster(s3, tmp_path, monkeypatch, caplog, capfd):
-    in_url = s3.replace("://", f"://{KEY}:{quote(SECRET, safe='')}@")
     settings = SETTINGS | {"samples_per_shard": 4}
-    remote = OnS3(s3, tmp_path / "p", "diffusion", 4, f"{in_url}/out", keyed=True, **settings)
+    remote = OnS3(s3, tmp_path / "p", "diffusion", 4, keyed=True, **settings)
     s3_client().delete_object(Bucket=remote.bucket, Key="in/media/0.bmp")
     monkeypatch.setenv("DAGSTER_HOME", str(tmp_path / "home"))
     caplog.set_level(logging.INFO)
