@@ -47,6 +47,7 @@ def compare(
     decoded = np.stack([next(decode(file, recipe.media, Grid(), recipe.limits))[1].frames for file in media])
     ready = (torch.from_numpy(decoded).permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1).to(device, dtype)
     latents: list[torch.Tensor] = []
+    round_trips: list[float] = []
 
     @torch.inference_mode()
     def bare(batch_size: int, count: int) -> float:
@@ -58,7 +59,9 @@ def compare(
 
     def ours() -> float:
         shutil.rmtree(folder / "out", ignore_errors=True)
-        return build_directly(recipe).seconds
+        result = build_directly(recipe)
+        round_trips.append(result.time.get("preview", 0.0))
+        return result.seconds
 
     sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= (len(media) if device.type == "cuda" else 2)]
     bare(1, 1)
@@ -73,6 +76,9 @@ def compare(
         raise SystemExit(f"The latents differ by {error:.2g}.")
     label = f"{name}, {len(media)} {kind} of {decoded.shape[1]}×{side}², {precision} on {device}, bare batch {best}"
     print_ratio(label, seconds, peer="bare")
+    # A build decodes four latents again for its report, and from 2,000 rows on only one in 500.
+    without = [whole - spent for whole, spent in zip(seconds["ours"], round_trips[1:], strict=True)]
+    print_ratio("  without the report's round trips", seconds | {"ours": without}, peer="bare")
 
 
 def main() -> None:

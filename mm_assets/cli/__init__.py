@@ -9,7 +9,7 @@ import sys
 
 def main() -> None:
     # At Python's own pace, the collector walks all of Dagster's and torch's objects every few shards.
-    gc.set_threshold(50_000, 10, 20)
+    gc.set_threshold(20_000, 4, 2)
 
     from mm_assets.cli.commands import app
 
