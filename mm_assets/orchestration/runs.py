@@ -121,7 +121,7 @@ def minding_the_pool(instance: dg.DagsterInstance) -> Iterator[None]:
     ended, hearing, own = threading.Event(), listeners(), this_process()
 
     def mind() -> None:
-        named = set()
+        named: set[str] = set()
         while not ended.wait(_MINDING_SECONDS):
             holders = internals.runs_in_pools(instance)
             for run in close_dead_runs(instance) if len(holders) > 1 else ():
