@@ -13,6 +13,7 @@ import socket
 import struct
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 Part = bytes | bytearray | memoryview
@@ -23,6 +24,8 @@ TICK = 0.1
 _NUMBER = struct.Struct("=Q")
 # The reader gives the ring back a quarter at a time, with one byte for each.
 _QUARTERS = 4
+# Messages below this size cost more than the pages that they cross, so those pages go back to the system.
+_SMALL_MESSAGE = 16 << 10
 
 
 def pack(value: object) -> list[Part]:
@@ -87,13 +90,15 @@ class Writer:
 
 class Reader:
     def __init__(self, ring: int, line: socket.socket, on_silence: Callable[[], None] | None = None) -> None:
-        self._ring, self._line, self._on_silence = memoryview(mmap.mmap(ring, 0)), line, on_silence
+        self._memory = mmap.mmap(ring, 0)
+        self._ring, self._line, self._on_silence = memoryview(self._memory), line, on_silence
         line.settimeout(TICK if on_silence else None)
-        self._read = self._written = 0
+        self._read = self._written = self._messages = 0
         self._notices = b""
 
     def receive(self) -> list[Part]:
         """Raises ConnectionError once the writer is gone and all that it sent has been read."""
+        self._messages += 1
         (count,) = _NUMBER.unpack(self._take(_NUMBER.size))
         return [self._take(length) for length in struct.unpack(f"={count}Q", self._take(count * _NUMBER.size))]
 
@@ -109,11 +114,20 @@ class Reader:
             self._read += length
             rest = rest[length:]
             if self._read % quarter == 0:
+                self._release(at - at % quarter, quarter)
                 try:
                     self._line.send(b".")
                 except ConnectionError:
                     continue  # What a dead writer left in the ring is still good.
         return part
+
+    def _release(self, start: int, length: int) -> None:
+        """Before the writer may use this part again. Without it, a trickle would in time occupy the whole ring."""
+        if self._messages * _SMALL_MESSAGE > length and hasattr(mmap, "MADV_REMOVE"):
+            first, end = start + -start % mmap.PAGESIZE, (start + length) // mmap.PAGESIZE * mmap.PAGESIZE
+            with suppress(OSError, ValueError):
+                self._memory.madvise(mmap.MADV_REMOVE, first, max(end - first, 0))
+        self._messages = 0
 
     def _listen(self) -> None:
         try:
