@@ -31,3 +31,8 @@ def demo_dataset(tmp_path_factory, dagster_home):
     from mm_assets.starters.demo import write_demo
 
     return Path(build(write_demo(tmp_path_factory.mktemp("demo"))).path)
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes may hold a clock, as gzip's do, and xdist's workers must agree on the tests' names."""
+    return argname if isinstance(val, bytes) else None
