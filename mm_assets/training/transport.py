@@ -93,26 +93,29 @@ class Parcel:
     buffer: torch.Tensor
     size: int
     places: list[Place]
-    content: torch.Tensor | None = None  # on arrival: the bytes in use, which free the buffer when they are gone
+    tensors: Sequence[torch.Tensor] = ()  # on arrival; they free the buffer when they are gone
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Done on arrival, so that a batch that was fetched ahead and is never wanted frees its buffer too.
         return _arrive, (self.outline, self.buffer, self.size, self.places)
 
     def pin_memory(self) -> Parcel:
-        """Called by the DataLoader's pinning thread."""
-        assert self.content is not None
-        return replace(self, content=self.content.pin_memory())
+        """Called by the DataLoader's pinning thread.
+
+        Each tensor gets a block of its own. torch holds a block back for a queued copy only if it knows the block by
+        the tensor's storage, so a slice of one pinned storage could be refilled before the GPU has read it.
+        """
+        return replace(self, tensors=[tensor.pin_memory() for tensor in self.tensors])
 
     def unwrap(self) -> Any:
-        assert self.content is not None
-        return _Unpickler(self.outline, self.content, self.places).load()
+        return _Unpickler(self.outline, self.tensors).load()
 
 
 def _arrive(outline: bytes, buffer: torch.Tensor, size: int, places: list[Place]) -> Parcel:
     array = buffer[:size].numpy()
     weakref.finalize(array, _release, buffer, os.getpid()).atexit = False
-    return Parcel(outline, buffer, size, places, torch.from_numpy(array))
+    content = torch.from_numpy(array)
+    return Parcel(outline, buffer, size, places, [_view(content, place) for place in places])
 
 
 def _release(buffer: torch.Tensor, holder: int) -> None:
@@ -134,12 +137,12 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, outline: bytes, content: torch.Tensor, places: list[Place]) -> None:
+    def __init__(self, outline: bytes, tensors: Sequence[torch.Tensor]) -> None:
         super().__init__(io.BytesIO(outline))
-        self.content, self.places = content, places
+        self.tensors = tensors
 
     def persistent_load(self, number: int) -> torch.Tensor:
-        return _view(self.content, self.places[number])
+        return self.tensors[number]
 
 
 def _lay_out(specs: Sequence[Spec]) -> tuple[list[Place], int]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mm_assets.training.loader import Feed, Loader, Source
-from mm_assets.training.transport import zeros
+from mm_assets.training.transport import Outbox, zeros
 
 
 @dataclass
@@ -80,8 +80,35 @@ def test_changing_one_field_does_not_spoil_the_gradient_through_another():
     assert weight.grad == 66
 
 
+def test_each_field_is_a_whole_pinned_block_and_the_buffer_is_free_again(monkeypatch):
+    blocks = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: blocks.append(tensor.clone()) or blocks[-1])
+    arrive, arguments = Outbox().parcel(lambda: in_place([])).__reduce__()
+    parcel = arrive(*arguments).pin_memory()
+    batch = parcel.unwrap()
+    assert all(field is block for field, block in zip(batch.values(), blocks, strict=True))
+    assert batch["wide"].sum() == 9 and parcel.buffer[0] == 0
+
+
 @pytest.mark.gpu
 def test_pinning_reaches_every_field():
     batch = from_a_worker(assorted, pin_memory=True)
     assert batch["turned"].is_pinned()
     assert batch["nested"][0].mask.is_pinned()
+
+
+@pytest.mark.gpu
+def test_a_pinned_batch_is_not_refilled_while_its_copy_is_queued():
+    def filled(rows):
+        [[draw]] = rows
+        return {name: torch.full((4096,), draw.sample) for name in ("first", "second")} | {"key": draw.sample}
+
+    loader = Loader("many", lambda *_: Feed([Source("many", 1, 32)], filled), 1, num_workers=1, pin_memory=True)
+    # Allocating on the GPU could wait for the queue.
+    arrived, keys = torch.empty(32, 2, 4096, dtype=torch.int64, device="cuda"), []
+    for batch, place in zip(loader, arrived.unbind(), strict=True):
+        torch.cuda._sleep(50_000_000)
+        place[0].copy_(batch["first"], non_blocking=True)
+        place[1].copy_(batch["second"], non_blocking=True)
+        keys.append(batch["key"])
+    assert torch.equal(arrived.cpu(), torch.tensor(keys).view(32, 1, 1).expand(32, 2, 4096))
