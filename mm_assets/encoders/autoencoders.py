@@ -75,6 +75,8 @@ class Wan(Autoencoder):
 
 
 class Cosmos(Autoencoder):
+    attends_in_time = True
+
     def encode(self, pixels: Tensor) -> Tensor:
         with cpu_pooling(pixels):
             return super().encode(pixels)

@@ -14,7 +14,7 @@ from mm_assets.encoders.factory import first
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.loading import reading
 from mm_assets.encoders.normalization import Statistics
-from mm_assets.encoders.operators import as_traced_for
+from mm_assets.encoders.operators import Retargeted
 from mm_assets.encoders.results import Shape
 from mm_assets.encoders.video import BatchedVideoEncoder, VideoNetwork
 from mm_assets.errors import RecipeError
@@ -54,6 +54,7 @@ class CosmosNetwork(VideoNetwork):
         self.encoder = self._load("encoder.jit")
         self.decoder: torch.nn.Module | None = None
         self.grid, self._takes_pictures = self._probe()
+        self.attends_in_time = not self._takes_pictures
 
     def encode(self, pixels: Tensor) -> Tensor:
         return self._call(self.encoder, pixels)
@@ -103,5 +104,5 @@ class CosmosNetwork(VideoNetwork):
 
 def _script(module: torch.nn.Module, tensor: Tensor) -> Tensor:
     # Optimised, a script fuses its operators after some calls, and a sample's bytes would depend on its turn.
-    with torch.jit.optimized_execution(False), as_traced_for(tensor):  # type: ignore[attr-defined]
+    with torch.jit.optimized_execution(False), Retargeted(tensor):  # type: ignore[attr-defined]
         return first(module(tensor))

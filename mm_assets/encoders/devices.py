@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -18,23 +20,58 @@ CPU = torch.device("cpu")
 
 # Two models both fit if this share of the device stays free for their batches.
 _WORKING_SHARE = 0.4
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "alloc_failed",
+    "bad_alloc",
+    # cuDNN, when there is no room for the workspace of any of its algorithms.
+    "unable to find an engine to execute this computation",
+    "unable to find a valid cudnn algorithm",
+)
 
 M = TypeVar("M", bound=torch.nn.Module)
 R = TypeVar("R")
 
 
 def choose_device(name: str) -> torch.device:
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    # With a driver that is too old, torch still counts the GPUs.
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device(("cuda" if count else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) >= count:
         raise RecipeError(
-            f"There is no device {name}: torch sees {torch.cuda.device_count()} GPUs. Set `device: auto`."
+            f"There is no device {name}: torch sees {count} GPUs. {'' if count else _why_no_gpu() + ' '}"
+            "The recipe asks for it in an encoder's `device`, in compute.devices or in compute.gpus_per_worker."
         )
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise RecipeError("There is no device mps on this machine. Set `device: auto`.")
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device
+
+
+def _why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA: install a build that has it."
+    return f"Check CUDA_VISIBLE_DEVICES, and that the NVIDIA driver is new enough for CUDA {torch.version.cuda}."
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds the inputs of an fp32 convolution to 10 bits. No other dtype is affected."""
+    cudnn: Any = torch.backends.cudnn
+    off: object
+    try:
+        owner, name, off, before = cudnn, "allow_tf32", False, cudnn.allow_tf32
+    except RuntimeError:
+        # Once a program has used the switch that came with torch 2.9, the older one cannot be read.
+        owner, name, off, before = cudnn.conv, "fp32_precision", "ieee", cudnn.conv.fp32_precision
+    setattr(owner, name, off)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -72,16 +109,33 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
-def if_it_fits(work: Callable[[], R]) -> R | None:
-    """The work's result, or None if memory ran out. Any other error is raised."""
+@dataclass(frozen=True)
+class Shortage:
+    """Memory ran out. The error's own words are kept, since cuDNN's can also mean that it lacks an operation."""
+
+    words: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Shortage:
+        # TorchScript puts a traceback before the message.
+        lines = [line for line in str(error).splitlines() if any(words in line.lower() for words in _OUT_OF_MEMORY)]
+        return cls(lines[-1].strip() if lines else str(error) or type(error).__name__)
+
+    def error(self, message: str) -> BuildError:
+        return BuildError(f"{message} The error was: {self.words}")
+
+
+def if_it_fits(work: Callable[[], R]) -> R | Shortage:
+    """Any error but a lack of memory is raised."""
     try:
         return work()
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        shortage = Shortage.of(error)
     # Only here has the traceback let go of the tensors.
     torch.cuda.empty_cache()
-    return None
+    return shortage
 
 
 class Resident(Generic[M]):
@@ -97,9 +151,9 @@ class Resident(Generic[M]):
                 room = memory(self.device)
                 if room and room[0] - self._bytes < _WORKING_SHARE * room[1]:
                     self.evict_others()
-                if if_it_fits(lambda: self.module.to(self.device)) is None:
+                if isinstance(moved := if_it_fits(lambda: self.module.to(self.device)), Shortage):
                     self.module.to(CPU)
-                    raise BuildError(
+                    raise moved.error(
                         f"Out of memory: the model's {self._bytes / 1e9:.1f} GB do not fit on {self.device}. "
                         "Set `precision: bf16`, or use a larger device."
                     )

@@ -6,8 +6,8 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mm_assets.encoders.devices import is_out_of_memory
-from mm_assets.errors import BuildError, MMAssetsError, RecipeError
+from mm_assets.encoders.devices import Shortage, is_out_of_memory
+from mm_assets.errors import MMAssetsError, RecipeError
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def reading(model: str) -> Iterator[None]:
         ) from error
     except Exception as error:
         if is_out_of_memory(error):
-            raise BuildError(
+            raise Shortage.of(error).error(
                 f"Out of memory while loading {model}. Use a larger machine or a smaller model."
             ) from error
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -18,11 +18,6 @@ def cpu_pooling(like: Tensor) -> AbstractContextManager[object]:
     return PoolingInFp32() if like.is_cpu and like.dtype in _HALVES else nullcontext()  # type: ignore[no-untyped-call]
 
 
-def as_traced_for(like: Tensor) -> AbstractContextManager[object]:
-    """Cosmos is traced in bf16 on the first GPU, and a trace keeps its casts and devices as constants."""
-    return nullcontext() if (like.dtype, like.device) == (torch.bfloat16, torch.device("cuda:0")) else Retargeted(like)
-
-
 class PoolingInFp32(TorchDispatchMode):
     """A dispatch mode, since nothing else reaches into TorchScript."""
 
@@ -35,6 +30,8 @@ class PoolingInFp32(TorchDispatchMode):
 
 
 class Retargeted(PoolingInFp32):
+    """A trace keeps its casts, its devices and its leave to use TF32 as constants. Cosmos is traced in bf16."""
+
     def __init__(self, like: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype, self._device = like.dtype, like.device
@@ -42,13 +39,15 @@ class Retargeted(PoolingInFp32):
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is torch.ops.aten._convolution.default and self._dtype == torch.float32:
+            args = (*args[:-1], False)  # allow_tf32
         named = {name: self._retarget(value) for name, value in (kwargs or {}).items()}
         return super().__torch_dispatch__(func, types, tuple(map(self._retarget, args)), named)
 
     def _retarget(self, value: object) -> object:
         if value is torch.bfloat16:
             return self._dtype
-        if isinstance(value, torch.device) and value.type == "cuda":
+        if isinstance(value, torch.device):
             return self._device
         if isinstance(value, Tensor) and value.dtype == torch.bfloat16 != self._dtype:
             return value.to(self._dtype)

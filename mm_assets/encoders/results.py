@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,8 @@ class Latent:
     """`[C, T, H, W]` in bf16, held as bit patterns because numpy has no such type."""
 
     bits: NDArray[np.uint16]
+    tiled: bool = False
+    """Whether the clip was encoded in tiles, which gives a latent near the whole clip's and not equal to it."""
 
     def floats(self) -> NDArray[np.float32]:
         return (self.bits.astype(np.uint32) << 16).view(np.float32)
@@ -59,6 +61,23 @@ class VideoEncoder(Protocol):
 
     def decode(self, latent: Latent) -> Frames | None:
         """uint8 `[T, H, W, 3]`, or None if the model has no decoder."""
+
+
+@runtime_checkable
+class DeviceEncoder(Protocol):
+    """What a video encoder may offer besides, if it has a device that works beside the host."""
+
+    def start(self, clips: Sequence[Frames]) -> Callable[[], Iterator[Latent | BadSample]]:
+        """`encode` in steps: this queues the work, calling the result waits for it, and iterating checks it."""
+
+    def forget_shortages(self) -> None:
+        """Try whole batches and whole clips again."""
+
+
+def placement(encoder: object) -> dict[str, str]:
+    """The `device` and `dtype` of a torch encoder, such as `cuda` and `bfloat16`. Nothing for any other."""
+    device, dtype = getattr(encoder, "device", None), getattr(encoder, "dtype", None)
+    return {"device": str(device).partition(":")[0], "dtype": str(dtype).removeprefix("torch.")} if device else {}
 
 
 def checked_latent(values: NDArray[np.float32]) -> Latent | BadSample:

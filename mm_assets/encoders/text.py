@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from mm_assets.encoders import devices, t5
 from mm_assets.encoders.checkpoints import Part
-from mm_assets.encoders.devices import CPU, Resident
+from mm_assets.encoders.devices import CPU, Resident, Shortage
 from mm_assets.encoders.loading import reading
 from mm_assets.encoders.results import Embedding
-from mm_assets.errors import BadSample, BuildError, RecipeError
+from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.model import TextEncoderSettings
 
 # Enough rows for matrix products to reach their full rate on a CPU, and few enough to stay in its cache.
@@ -112,32 +112,38 @@ class BatchedTextEncoder:
         token_bytes: int,
     ) -> None:
         self._tokenizer, self._make, self._settings, self._token_bytes = tokenizer, make, settings, token_bytes
-        self._tokens_that_fit: int | None = None
+        self.device = device
         on_trial = settings.precision == "auto" and device != CPU and devices.has_native_bf16(device)
         self.dtype = torch.bfloat16 if on_trial else devices.DTYPES.get(settings.precision, torch.float32)
         self._network: Network = Resident(make(self.dtype), device)
         if on_trial:
             trial = list(self._tokenize([_TRIAL_CAPTION]))
             exact = make(torch.float32)
-            rough, fine = (_run(network, trial) for network in (self._network, Resident(exact, CPU)))
+            rough, fine = (_run(network, trial).cpu() for network in (self._network, Resident(exact, CPU)))
             if not torch.cosine_similarity(rough, fine).min() >= _LEAST_COSINE:
                 self.dtype, self._network = torch.float32, Resident(exact, device)
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[int, Embedding | BadSample]]:
         # Longest first, so that a batch that does not fit shows at once.
         waiting = sorted(self._tokenize(texts), key=lambda tokens: -len(tokens.ids))
-        start = 0
+        start, most_tokens = 0, None
+        before: Iterable[tuple[int, Embedding | BadSample]] = ()
         while start < len(waiting):
-            batch = self._next_batch(waiting, start)
-            states = devices.if_it_fits(functools.partial(_run, self._network, batch))
-            if states is None:
-                self._make_room(batch)
+            batch = self._next_batch(waiting, start, most_tokens)
+            states = devices.if_it_fits(functools.partial(_run, self._network, batch, torch.float16))
+            if isinstance(states, Shortage):
+                most_tokens = most_tokens if self._network.evict_others() else self._halved(batch, states)
                 continue
-            start += len(batch)
-            rows = states.half()
-            sound = bool(rows.sum(dtype=torch.float32).isfinite())
-            for tokens, own in zip(batch, rows.split([len(tokens.ids) for tokens in batch]), strict=True):
-                yield tokens.index, _embedding(tokens, own) if sound or own.isfinite().all() else self._retry(tokens)
+            # A GPU works on this batch while the one before is checked and written.
+            yield from before
+            states = states.cpu()
+            start, before = start + len(batch), self._checked(batch, states)
+        yield from before
+
+    def _checked(self, batch: Sequence[Tokens], rows: torch.Tensor) -> Iterator[tuple[int, Embedding | BadSample]]:
+        sound = bool(rows.sum(dtype=torch.float32).isfinite())
+        for tokens, own in zip(batch, rows.split([len(tokens.ids) for tokens in batch]), strict=True):
+            yield tokens.index, _embedding(tokens, own) if sound or own.isfinite().all() else self._retry(tokens)
 
     def _tokenize(self, texts: Sequence[str]) -> Iterator[Tokens]:
         for start in range(0, len(texts), _TEXTS_TOKENIZED_AT_ONCE):
@@ -147,7 +153,7 @@ class BatchedTextEncoder:
                 ids, offsets = np.array(found.ids, np.int64), np.array(found.offsets, np.int32)
                 yield Tokens(index, ids, offsets, truncated=bool(found.overflowing))
 
-    def _next_batch(self, waiting: Sequence[Tokens], start: int) -> Sequence[Tokens]:
+    def _next_batch(self, waiting: Sequence[Tokens], start: int, most_tokens: int | None) -> Sequence[Tokens]:
         if self._settings.batch_size == "auto":
             self._network.on_device()
             room = devices.memory(self._network.device)
@@ -156,19 +162,17 @@ class BatchedTextEncoder:
         else:
             candidates = waiting[start : start + self._settings.batch_size]
             budget = len(candidates) * self._settings.max_tokens
-        budget = min(budget, self._tokens_that_fit or budget)
+        budget = min(budget, most_tokens or budget)
         totals = itertools.accumulate(len(tokens.ids) for tokens in candidates)
         return candidates[: max(1, sum(1 for _ in itertools.takewhile(lambda total: total <= budget, totals)))]
 
-    def _make_room(self, batch: Sequence[Tokens]) -> None:
-        if self._network.evict_others():
-            return
+    def _halved(self, batch: Sequence[Tokens], shortage: Shortage) -> int:
         if len(batch) == 1:
-            raise BuildError(
+            raise shortage.error(
                 f"Out of memory on {self._network.device} for one caption of {len(batch[0].ids)} tokens. "
                 "Lower text_encoder.max_tokens, set `precision: bf16`, or use a larger device."
             )
-        self._tokens_that_fit = sum(len(tokens.ids) for tokens in batch) // 2
+        return sum(len(tokens.ids) for tokens in batch) // 2
 
     @functools.cached_property
     def _exact(self) -> Network:
@@ -176,7 +180,7 @@ class BatchedTextEncoder:
         return self._network if self.dtype == torch.float32 else Resident(self._make(torch.float32), CPU)
 
     def _retry(self, tokens: Tokens) -> Embedding | BadSample:
-        states = _run(self._exact, [tokens])
+        states = _run(self._exact, [tokens]).cpu()
         if not states.isfinite().all():
             return BadSample("non_finite", "The text encoder gave NaN or Inf.")
         if not states.half().isfinite().all():
@@ -185,12 +189,12 @@ class BatchedTextEncoder:
 
 
 @torch.inference_mode()
-def _run(network: Network, batch: Sequence[Tokens]) -> torch.Tensor:
-    """fp32 `[N, D]` on the host: the states of all the batch's tokens."""
+def _run(network: Network, batch: Sequence[Tokens], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """`[N, D]` on the device, which may still be at work on it: the states of all the batch's tokens."""
     module = network.on_device()
     ids = devices.send([np.concatenate([tokens.ids for tokens in batch])], network.device)[0]
     states: torch.Tensor = module(ids, [len(tokens.ids) for tokens in batch])
-    return states.cpu()
+    return states.to(dtype)
 
 
 def _embedding(tokens: Tokens, states: torch.Tensor) -> Embedding:

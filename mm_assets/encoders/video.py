@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,15 +17,17 @@ import torch
 from torch import Tensor
 
 from mm_assets.encoders import devices, tiling
-from mm_assets.encoders.devices import Resident
+from mm_assets.encoders.devices import Resident, Shortage
 from mm_assets.encoders.normalization import Statistics
 from mm_assets.encoders.results import Frames, Latent, Shape, checked_latent, clip_shape
 from mm_assets.encoders.tiling import Floats
-from mm_assets.errors import BadSample, BuildError, RecipeError
+from mm_assets.errors import BadSample, RecipeError
 from mm_assets.grid import Grid
 from mm_assets.recipe.model import VideoEncoderSettings
 
 _LARGEST_BATCH = 64
+# On CUDA, torch 2.6 and 2.7 refuse an attention over a larger batch.
+_LARGEST_ATTENTION_BATCH = 65_535
 # A CPU gains from a batch only while the pictures are small.
 _CPU_PIXELS, _CPU_BATCH = 2**18, 16
 # `auto` takes bf16 only if a trial picture's latent stays this near to fp32's, by relative error.
@@ -40,6 +43,8 @@ class VideoNetwork(torch.nn.Module):
     grid: Grid
     dtype: torch.dtype
     tiles_in_time = tiles_in_space = True
+    attends_in_time = False
+    """Attention over time has each cell of each sample's latent frame as an item of its batch."""
 
     def encode(self, pixels: Tensor) -> Tensor:
         raise NotImplementedError
@@ -69,12 +74,12 @@ class BatchedVideoEncoder:
         self._make, self._settings, self.statistics = make, settings, statistics
         self._batches_that_fit: dict[Shape, int] = {}
         self._tiles: dict[tuple[str, Shape, torch.dtype], Shape] = {}
-        device = devices.choose_device(settings.device)
+        self.device = device = devices.choose_device(settings.device)
         self._network = Resident(make(devices.DTYPES.get(settings.precision, torch.float32)), device)
         self.grid = self._network.module.grid
         if settings.precision == "auto" and bf16_on_trial and devices.has_native_bf16(device):
             half, trial = Resident(make(torch.bfloat16), device), [_trial_picture(4 * self.grid.side_multiple)]
-            rough, fine = self._run(half, trial), self._run(self._network, trial)
+            rough, fine = _fetched(self._run(half, trial)), _fetched(self._run(self._network, trial))
             if np.linalg.norm(rough - fine) <= BF16_TOLERANCE * np.linalg.norm(fine):
                 self._network = half
         self.dtype = self._network.module.dtype
@@ -87,47 +92,77 @@ class BatchedVideoEncoder:
                 size = min(_LARGEST_BATCH, devices.power_of_two(0.7 * room[0] / _bytes(self._network, shape)))
             else:
                 size = min(_CPU_BATCH, devices.power_of_two(_CPU_PIXELS / math.prod(shape)))
+            if self._network.module.attends_in_time:
+                cells = math.prod(self.grid.latent_shape(*shape)[2:])
+                size = min(size, devices.power_of_two(_LARGEST_ATTENTION_BATCH / cells))
         return min(size, self._batches_that_fit.get(shape, size))
 
+    def forget_shortages(self) -> None:
+        self._batches_that_fit.clear()
+        self._tiles.clear()
+
     def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
-        results: list[Latent | BadSample] = []
-        while len(results) < len(clips):
-            shape = clip_shape(clips, self.grid)
-            batch = clips[len(results) : len(results) + self.batch_size(shape)]
-            if len(batch) == 1:
-                results.append(self._checked(batch[0], self._encode_alone(self._network, batch[0])))
-            elif (latents := devices.if_it_fits(functools.partial(self._run, self._network, batch))) is None:
-                if not self._network.evict_others():
-                    self._batches_that_fit[shape] = len(batch) // 2
-            elif not any(np.isfinite(latent).all() for latent in latents):
-                # A model that mixes its batch spreads one sample's NaN to all.
-                results += [self._checked(clip, self._encode_alone(self._network, clip)) for clip in batch]
-            else:
-                results += map(self._checked, batch, latents)
-        return results
+        return list(self.start(clips)()) if clips else []
+
+    def start(self, clips: Sequence[Frames]) -> Callable[[], Iterator[Latent | BadSample]]:
+        shape = clip_shape(clips, self.grid)
+        if len(clips) > (size := self.batch_size(shape)):
+            return lambda: iter(
+                [one for at in range(0, len(clips), size) for one in self.encode(clips[at : at + size])]
+            )
+        if len(clips) == 1:
+            latent, tiled = self._run_alone(self._network, clips[0])
+            return lambda: map(self._checked, clips, _fetched(latent), [tiled])
+        latents = devices.if_it_fits(functools.partial(self._run, self._network, clips))
+        if not isinstance(latents, Shortage):
+            return lambda: self._checked_batch(clips, _fetched(latents))
+        if not self._network.evict_others():
+            self._batches_that_fit[shape] = len(clips) // 2
+        return self.start(clips)
 
     def decode(self, latent: Latent) -> Frames | None:
         if not self._network.module.can_decode():
             return None
         values = self.statistics.undo(latent.floats()) if self.statistics else latent.floats()
         work = functools.partial(tiling.decode_in_tiles, self._run_decoder, values, self.grid)
-        return self._in_tiles("decode", self._network, values.shape[1:], work)
+        return self._in_tiles("decode", self._network, values.shape[1:], work)[0]
 
     @functools.cached_property
     def _exact(self) -> Resident[VideoNetwork]:
         return Resident(self._make(torch.float32), self._network.device)
 
-    def _checked(self, clip: Frames, latent: Floats) -> Latent | BadSample:
+    def _checked_batch(self, clips: Sequence[Frames], latents: Floats) -> Iterator[Latent | BadSample]:
+        if any(np.isfinite(latent).all() for latent in latents):
+            yield from map(self._checked, clips, latents)
+        else:
+            # A model that mixes its batch spreads one sample's NaN to all.
+            yield from (self.encode([clip])[0] for clip in clips)
+
+    def _checked(self, clip: Frames, latent: Floats, tiled: bool = False) -> Latent | BadSample:
         if self.dtype != torch.float32 and not np.isfinite(latent).all():
-            latent = self._encode_alone(self._exact, clip)
-        return checked_latent(self.statistics.apply(latent) if self.statistics else latent)
+            exact, tiled = self._run_alone(self._exact, clip)
+            latent = _fetched(exact)[0]
+        result = checked_latent(self.statistics.apply(latent) if self.statistics else latent)
+        return replace(result, tiled=True) if tiled and isinstance(result, Latent) else result
 
-    def _encode_alone(self, network: Resident[VideoNetwork], clip: Frames) -> Floats:
-        work = functools.partial(tiling.encode_in_tiles, lambda piece: self._run(network, [piece])[0], clip, self.grid)
-        return self._in_tiles("encode", network, self.grid.latent_shape(*clip.shape[:3])[1:], work)
+    def _run_alone(self, network: Resident[VideoNetwork], clip: Frames) -> tuple[Tensor, bool]:
+        """`[1, C, t, h, w]`, and whether it was made in tiles."""
+        whole = self.grid.latent_shape(*clip.shape[:3])[1:]
 
-    def _in_tiles(self, job: str, network: Resident[VideoNetwork], whole: Shape, work: Callable[[Shape], R]) -> R:
-        """Do the work whole if it fits, else in the largest tiles that do."""
+        def work(tile: Shape) -> Tensor:
+            if tile == whole:
+                return self._run(network, [clip])
+            latent = tiling.encode_in_tiles(
+                lambda piece: _fetched(self._run(network, [piece]))[0], clip, self.grid, tile
+            )
+            return torch.from_numpy(latent)[None]
+
+        return self._in_tiles("encode", network, whole, work)
+
+    def _in_tiles(
+        self, job: str, network: Resident[VideoNetwork], whole: Shape, work: Callable[[Shape], R]
+    ) -> tuple[R, bool]:
+        """Do the work whole if it fits, else in the largest tiles that do. Says whether it took tiles."""
         key = job, whole, network.module.dtype
         tile = first = self._tiles.get(key, whole)
         frames, height, width = tiling.pixel_shape(whole, self.grid)
@@ -137,12 +172,13 @@ class BatchedVideoEncoder:
             # Linux kills a process that outgrows the host's memory, so there the estimate has to decide beforehand.
             needed = _bytes(network, tiling.pixel_shape(tiling.extent(tile, whole), self.grid))
             worth_trying = network.device.type == "cuda" or needed <= host_memory() / 2 or smaller is None
-            if worth_trying and (result := devices.if_it_fits(functools.partial(work, tile))) is not None:
+            result = devices.if_it_fits(functools.partial(work, tile)) if worth_trying else Shortage("an estimate")
+            if not isinstance(result, Shortage):
                 break
             if network.evict_others():
                 continue
             if smaller is None:
-                raise BuildError(
+                raise result.error(
                     f"Out of memory on {network.device}: cannot {job} even one sample of {frames} × {width}×{height}. "
                     "Lower media.short_side or media.frames, or use a larger device."
                 )
@@ -152,18 +188,21 @@ class BatchedVideoEncoder:
             _log.warning(
                 "Samples of %d × %d×%d do not fit in memory, and are %sd in tiles.", frames, width, height, job
             )
-        return result
+        return result, tile != whole
 
     @torch.inference_mode()
-    def _run(self, network: Resident[VideoNetwork], clips: Sequence[Frames]) -> Floats:
-        """uint8 `[T, H, W, 3]` each, to `[B, C, t, h, w]`. Pixels cross to the device as bytes."""
+    @devices.without_tf32()
+    def _run(self, network: Resident[VideoNetwork], clips: Sequence[Frames]) -> Tensor:
+        """uint8 `[T, H, W, 3]` each, to `[B, C, t, h, w]` on the device, which may still be at work on it."""
         module = network.on_device()
         pixels = devices.send(clips, network.device).permute(0, 4, 1, 2, 3).contiguous()
         latents = module.encode(pixels.float().div_(127.5).sub_(1).to(module.dtype))
         self._check_shape("encode", pixels, latents, (len(clips), *self.grid.latent_shape(*pixels.shape[2:])))
-        return latents.cpu().float().numpy()
+        # The model runs again before these are read, and may write into the tensor that it gave.
+        return latents.clone()
 
     @torch.inference_mode()
+    @devices.without_tf32()
     def _run_decoder(self, latent: Floats) -> Frames:
         module = self._network.on_device()
         latents = devices.send([latent], self._network.device).to(module.dtype)
@@ -190,6 +229,10 @@ def host_memory() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(file).read_text()))
     return min(limits)
+
+
+def _fetched(latents: Tensor) -> Floats:
+    return latents.cpu().float().numpy()
 
 
 def _bytes(network: Resident[VideoNetwork], shape: Shape) -> int:

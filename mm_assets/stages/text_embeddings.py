@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from mm_assets.encoders.models import TextEncoder
+from mm_assets.encoders.results import placement
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
@@ -40,14 +41,17 @@ def _run(run: ShardRun) -> Outcome:
     captions, name_of = load_captions(run), text_fingerprints(run.plan)
     # The empty prompt is stored for classifier-free guidance. It is no row's caption, so it is not counted.
     wanted = {name_of(text): text for texts in (*captions.values(), [""]) for text in texts}
-    results = update_part(run, wanted, lambda missing: _encode(run, missing))
+    used: dict[str, str] = {}
+    results = update_part(run, wanted, lambda missing: _encode(run, missing, used))
     outcome = results.outcome(run.rows(), lambda row: [name_of(text) for text in captions[row.key]])
     cut = sum(results.directory[name_of(texts[0])][0].meta.get("truncated", False) for texts in captions.values())
-    return replace(outcome, facts={"truncated": cut})
+    return replace(outcome, facts={"truncated": cut, **used})
 
 
-def _encode(run: ShardRun, texts: dict[str, str]) -> Iterator[Entry]:
+def _encode(run: ShardRun, texts: dict[str, str], used: dict[str, str]) -> Iterator[Entry]:
+    """Notes in `used` where the encoder ran."""
     encoder: TextEncoder = run.load_encoder()
+    used |= placement(encoder)
     # The empty prompt gets a batch of its own, so that every shard stores the same bytes for it.
     for names in ([name for name in texts if texts[name]], [name for name in texts if not texts[name]]):
         for number, result in run.timed("encode", encoder.encode([texts[name] for name in names]) if names else ()):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mm_assets.encoders.models import VideoEncoder
+from mm_assets.encoders.results import DeviceEncoder, Frames, Latent, placement
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.media.decode import Clip
@@ -66,11 +67,17 @@ def _conditions(recipe: Recipe) -> Conditions:
 def _run(run: ShardRun) -> Outcome:
     rows, names_of = run.rows(), latent_fingerprints(run.recipe, run.plan)
     wanted = {names_of(row)[0]: row for row in rows}
-    results = update_part(run, wanted, lambda missing: _encode(run, missing, wanted))
-    return replace(without_previews(results).outcome(rows, names_of), facts=preview_facts(results))
+    used: dict[str, str] = {}
+    results = update_part(run, wanted, lambda missing: _encode(run, missing, wanted, used))
+    facts = preview_facts(results) | used
+    made = (slot for name in results.made if not results.fault(name) for slot in results.directory[name])
+    if tiled := sum("tiled" in slot.meta for slot in made):
+        facts["tiled"] = tiled
+    return replace(without_previews(results).outcome(rows, names_of), facts=facts)
 
 
-def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str]) -> Iterator[Entry]:
+def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str], used: dict[str, str]) -> Iterator[Entry]:
+    """Notes in `used` where the encoder ran."""
     recipe = run.recipe
     grid = run.plan.identity("video").grid or run.load_encoder().grid
     check_settings(recipe.media, grid)
@@ -87,30 +94,56 @@ def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str]) -> It
     stream = shared_pool().stream(clips_of, map(job, files), recipe.limits.decode_seconds)
     run.resources.callback(stream.close)
     encoder: VideoEncoder = run.load_encoder()
+    used |= placement(encoder)
+    if isinstance(encoder, DeviceEncoder):
+        # On a shared card, what did not fit for the last shard may fit now.
+        encoder.forget_shortages()
     previewer = Previewer(run, encoder, all_names, len(rows))
-    for batch in _batches(_numbered(run.timed("decode", stream), files), encoder):
+    for result in _encoded(run, _batches(_numbered(run.timed("decode", stream), files), encoder), encoder):
+        if isinstance(result, Entry):
+            yield result
+            continue
+        item, latent = result
+        if isinstance(latent, BadSample):
+            yield refusal(item.name, latent, item.piece)
+            continue
+        clip = item.clip
+        meta = {
+            "shape": list(latent.bits.shape),
+            "pixels": list(clip.frames.shape[:3]),
+            "source": [clip.source_width, clip.source_height],
+            "fps": clip.fps,
+            "start": clip.start,
+            "still": clip.still,
+            "step": grid.side_multiple,
+            **({"tiled": True} if latent.tiled else {}),
+        }
+        entry = Entry(item.name, meta, latent.bits.tobytes(), item.piece)
+        yield from run.timed("preview", previewer.add(entry, clip, latent))
+    yield from run.timed("preview", previewer.finish())
+
+
+def _encoded(
+    run: ShardRun, batches: Iterable[list[_Decoded] | Entry], encoder: VideoEncoder
+) -> Iterator[tuple[_Decoded, Latent | BadSample] | Entry]:
+    """In the order given, and a batch behind: a GPU works on one batch while the one before is checked and written."""
+
+    def later(clips: list[Frames]) -> Callable[[], Iterable[Latent | BadSample]]:
+        return lambda: encoder.encode(clips)
+
+    start = encoder.start if isinstance(encoder, DeviceEncoder) else later
+    before: Iterable[tuple[_Decoded, Latent | BadSample] | Entry] = ()
+    for batch in batches:
         if isinstance(batch, Entry):
-            yield batch
+            yield from before
+            before = [batch]
             continue
         with run.timing("encode"):
-            latents = encoder.encode([item.clip.frames for item in batch])
-        for item, latent in zip(batch, latents, strict=True):
-            if isinstance(latent, BadSample):
-                yield refusal(item.name, latent, item.piece)
-                continue
-            clip = item.clip
-            meta = {
-                "shape": list(latent.bits.shape),
-                "pixels": list(clip.frames.shape[:3]),
-                "source": [clip.source_width, clip.source_height],
-                "fps": clip.fps,
-                "start": clip.start,
-                "still": clip.still,
-                "step": grid.side_multiple,
-            }
-            entry = Entry(item.name, meta, latent.bits.tobytes(), item.piece)
-            yield from run.timed("preview", previewer.add(entry, clip, latent))
-    yield from run.timed("preview", previewer.finish())
+            wait = start([item.clip.frames for item in batch])
+        yield from before
+        with run.timing("encode"):
+            before = run.timed("encode", zip(batch, wait(), strict=True))
+    yield from before
 
 
 def _numbered(

@@ -6,9 +6,10 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from mm_assets.encoders import devices, video
+from mm_assets.encoders import cosmos, devices, video
 from mm_assets.encoders.folding import fold_for_stills
 from mm_assets.encoders.normalization import Statistics
 from mm_assets.errors import RecipeError
@@ -144,6 +145,48 @@ def test_a_traced_cosmos_gives_what_its_source_gives(zoo, frames):
     assert np.abs(encoder.decode(latent) - stock_frames(vae, torch.tensor(latent.floats()))).mean() < 1.5
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_made_on_a_cpu_runs_on_another_device():
+    def layer(pixels):
+        return pixels + torch.ones(2).to(pixels) + torch.ones(2, device=pixels.device)
+
+    traced = torch.jit.trace(layer, torch.zeros(2, dtype=torch.bfloat16))
+    with torch.inference_mode():
+        assert cosmos._script(traced, torch.zeros(2, dtype=torch.bfloat16, device="meta")).is_meta
+
+
+def test_a_trace_s_own_leave_to_use_tf32_is_withdrawn_in_fp32(zoo):
+    allowed = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._convolution.default:
+                names = [argument.name for argument in func._schema.arguments]
+                allowed.add(args[names.index("allow_tf32")])
+            return func(*args, **(kwargs or {}))
+
+    encoder = loaded(video_model(zoo, COSMOS_JIT, precision="fp32"))
+    with Noting():
+        encoder.encode([panning(1, 16, 16)])
+    assert allowed == {False}
+
+
+@pytest.mark.parametrize(("name", "sizes"), [(COSMOS_JIT, [64, 32, 8]), ("cosmos4", [64, 32, 8]), ("kl", [64] * 3)])
+def test_cosmos_s_automatic_batch_keeps_its_attention_within_what_torch_2_6_takes(zoo, monkeypatch, name, sizes):
+    encoder = loaded(video_model(zoo, name, precision="fp32"))
+    monkeypatch.setattr(devices, "memory", lambda device: (10**12, 10**12))
+    assert [encoder.batch_size((1, side, side)) for side in (128, 256, 512)] == sizes
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 0.001), ("bf16", 0.02)])
+@pytest.mark.parametrize("name", ["wan", "cosmos4", "kl"])
+def test_the_rest_of_its_batch_changes_a_latent_within_the_stated_bound(zoo, name, precision, bound, device):
+    encoder = loaded(video_model(zoo, name, precision=precision, device=device, batch_size=3))
+    clips = [panning(5, 32, 32, start) for start in (100, 0, 200)]
+    assert relative_error(encoder.encode(clips)[0].floats(), encoder.encode(clips[:1])[0].floats()) <= bound
+
+
 def test_an_unnamed_cosmos_is_probed_and_scaled_by_channel_and_frame(tmp_path):
     folder = models.save_cosmos_jit(tmp_path / "weights", temporal=8, decoder=False, statistics=True)
     clips = [panning(17, 16, 16)]
@@ -190,3 +233,12 @@ def test_a_gpu_gives_what_a_cpu_gives(zoo, name, frames):
     for ours, theirs in zip(encoder.encode(clips), expected, strict=True):
         assert relative_error(ours.floats(), theirs.floats()) < 0.05
     assert encoder.batch_size((frames, 64, 64)) > 16 and encoder.decode(ours).shape == (frames, 64, 64, 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wan", COSMOS_JIT])
+def test_fp32_on_a_gpu_is_fp32(zoo, name):
+    clips = [panning(9, 64, 64)]
+    ours, theirs = (loaded(video_model(zoo, name, precision="fp32", device=on)).encode(clips) for on in ("cuda", "cpu"))
+    # With TF32, about one value in ten rounds to another bf16.
+    assert np.mean(ours[0].bits != theirs[0].bits) < 0.02

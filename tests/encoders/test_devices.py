@@ -82,6 +82,15 @@ def test_auto_is_cuda_when_it_is_there(monkeypatch):
         devices.choose_device("cuda:2")
 
 
+@pytest.mark.parametrize(("cuda", "cause"), [(None, "built without CUDA"), ("12.8", "driver is new enough")])
+def test_a_gpu_that_is_asked_for_and_cannot_be_used_is_an_error_with_its_cause(monkeypatch, cuda, cause):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(bool(cuda)))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    with pytest.raises(RecipeError, match=f"no device cuda.*{cause}.*compute.devices"):
+        devices.choose_device("cuda")
+
+
 @pytest.mark.gpu
 def test_batches_sent_back_to_back_arrive_as_bytes_and_unmixed():
     sent = [devices.send([np.full((8, 512, 512, 3), level, np.uint8)], torch.device("cuda")) for level in range(32)]

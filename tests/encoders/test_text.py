@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from mm_assets.encoders import devices, t5, text
 from mm_assets.errors import BuildError, RecipeError
 from tests import models
-from tests.encoders.samples import loaded, text_model
+from tests.encoders.samples import loaded, relative_error, text_model
 
 CAPTIONS = [
     "a red cat",
@@ -134,12 +134,26 @@ def test_batches_are_sorted_and_filled_to_a_budget_of_tokens(zoo, batches):
     assert all(1024 - 50 < sum(batch) <= 1024 for batch in batches[:-1])
 
 
+def test_a_batch_is_under_way_before_the_last_one_is_handed_over(zoo, batches):
+    results = loaded(text_model(zoo, "t5", batch_size=1)).encode(["a", "a red cat", "a cat"])
+    assert [(index, len(batches)) for index, _ in results] == [(1, 2), (2, 3), (0, 3)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 0.001), ("bf16", 0.02)])
+def test_the_rest_of_its_batch_changes_an_embedding_within_the_stated_bound(zoo, precision, bound, device):
+    encoder = loaded(text_model(zoo, "t5", precision=precision, device=device))
+    for caption, together in zip(CAPTIONS, in_order(encoder, CAPTIONS), strict=True):
+        [alone] = in_order(encoder, [caption])
+        assert relative_error(together.states.astype("f4"), alone.states.astype("f4")) <= bound
+
+
 def test_a_batch_size_counts_captions(zoo, batches):
     in_order(loaded(text_model(zoo, "t5", batch_size=3)), CAPTIONS)
     assert [len(batch) for batch in batches] == [3, 3, 1]
 
 
-def test_out_of_memory_halves_the_batch_for_good_and_fails_at_one_caption(zoo, tmp_path, monkeypatch):
+def test_out_of_memory_halves_the_batch_for_one_call_and_fails_at_one_caption(zoo, tmp_path, monkeypatch):
     encoder = loaded(text_model(scaled(zoo, tmp_path, {}), "t5"))
     captions = ["a red cat"] * 16
     expected, asked, forward = in_order(encoder, captions), [], t5.T5Encoder.forward
@@ -153,8 +167,8 @@ def test_out_of_memory_halves_the_batch_for_good_and_fails_at_one_caption(zoo, t
     monkeypatch.setattr(t5.T5Encoder, "forward", scarce)
     for _ in range(2):
         np.testing.assert_allclose(in_order(encoder, captions)[-1].states, expected[-1].states, atol=2e-3)
-    assert asked == [64, 32] + [16] * 8
-    with pytest.raises(BuildError, match=r"Out of memory.*max_tokens"):
+    assert asked == [64, 32, 16, 16, 16, 16] * 2
+    with pytest.raises(BuildError, match=r"Out of memory.*max_tokens.*can't allocate"):
         in_order(encoder, ["cat " * 30])
 
 

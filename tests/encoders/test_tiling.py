@@ -35,6 +35,7 @@ def test_a_clip_that_does_not_fit_is_tiled_in_space_and_time_without_a_seam(capl
     [expected] = (roomy := wrapped(Local())).encode([clip])
     [found] = (encoder := wrapped(network)).encode([clip])
     assert np.array_equal(found.bits, expected.bits) and "encoded in tiles" in caplog.text
+    assert found.tiled and not expected.tiled
     assert np.array_equal(encoder.decode(found), roomy.decode(expected))
 
     network.seen.clear()

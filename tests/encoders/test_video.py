@@ -102,6 +102,9 @@ def test_a_nan_in_half_precision_is_retried_once_with_unrounded_weights():
     assert calls == [(3, torch.bfloat16), (1, torch.float32), (1, torch.float32)]
 
 
+NO_ENGINE = "GET was unable to find an engine to execute this computation"
+
+
 def raise_(error):
     raise error
 
@@ -115,10 +118,11 @@ def raise_(error):
         lambda: raise_(
             RuntimeError("The following operation failed in the TorchScript interpreter: CUDA out of memory.")
         ),
+        lambda: raise_(RuntimeError(NO_ENGINE)),
     ],
-    ids=["torch", "numpy", "cuda", "torchscript"],
+    ids=["torch", "numpy", "cuda", "torchscript", "cudnn"],
 )
-def test_out_of_memory_halves_the_batch_for_good(exhaust):
+def test_out_of_memory_halves_the_batch_until_it_is_forgotten(exhaust):
     class Hungry(Pooling):
         def encode(self, pixels):
             latents = super().encode(pixels)
@@ -129,6 +133,8 @@ def test_out_of_memory_halves_the_batch_for_good(exhaust):
     assert outcomes(encoder.encode(clips)) == outcomes(wrapped(Pooling()).encode(clips))
     assert [shape[0] for shape, _ in network.seen] == [8, 4, 2, 2, 2, 2]
     assert (encoder.batch_size((1, 16, 16)), encoder.batch_size((1, 16, 32))) == (2, 8)
+    encoder.forget_shortages()
+    assert encoder.batch_size((1, 16, 16)) == 8
 
 
 @pytest.mark.parametrize(("error", "raised"), [(MemoryError(), BuildError), (RuntimeError("a bug"), RuntimeError)])
@@ -139,6 +145,48 @@ def test_no_memory_at_all_or_a_bug_fails_the_step_and_blames_no_sample(error, ra
 
     with pytest.raises(raised, match=r"Out of memory.*short_side|a bug"):
         wrapped(Failing()).encode([panning(5, 400, 400)] * 2)
+
+
+def test_the_final_error_keeps_cudnn_s_own_words():
+    class Failing(Pooling):
+        def encode(self, pixels):
+            raise RuntimeError(f"Traceback of TorchScript:\n  conv3d\nRuntimeError: {NO_ENGINE}\n")
+
+    with pytest.raises(BuildError, match=f"Out of memory.*{NO_ENGINE}$"):
+        wrapped(Failing()).encode(flat(0, 1))
+
+
+@pytest.mark.parametrize("newer_switch", [False, True])
+def test_tf32_is_off_while_the_model_runs_and_then_as_it_was(monkeypatch, newer_switch):
+    cudnn, seen = torch.backends.cudnn, []
+    if newer_switch:
+        if not hasattr(cudnn, "conv"):
+            pytest.skip("needs torch 2.9")
+        monkeypatch.setattr(cudnn.rnn, "fp32_precision", "ieee")
+
+    def allowed():
+        return cudnn.conv.fp32_precision == "tf32" if newer_switch else cudnn.allow_tf32
+
+    class Noting(Pooling):
+        def encode(self, pixels):
+            seen.append(allowed())
+            return super().encode(pixels)
+
+    wrapped(Noting()).encode(flat(0))
+    assert seen == [False] and allowed()
+
+
+def test_a_model_that_reuses_its_output_does_not_spoil_the_batch_before():
+    output = torch.empty(2, 3, 1, 2, 2)
+
+    class Thrifty(Pooling):
+        def encode(self, pixels):
+            return output.copy_(super().encode(pixels))
+
+    encoder = wrapped(Thrifty())
+    first = encoder.start(flat(0, 51))()
+    encoder.start(flat(255, 255))
+    assert outcomes(first) == [-1, -0.6]
 
 
 def test_a_cpu_batches_small_pictures_and_takes_large_ones_alone():
