@@ -38,22 +38,28 @@ def build_text(result: BuildResult) -> str:
         f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
         f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s."
     )
+    lines += _tiled_lines(result.tiled)
     if result.time:
         spent = ", ".join(f"{activity} {seconds:.1f} s" for activity, seconds in result.time.items())
-        busy = (
-            "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of their time."
-        )
+        busy = "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of the time."
         lines += [f"Time: {spent}.{busy}", f"  {result.advice}"]
     return "\n".join([*lines, f"Version {result.version}: {result.path}"])
 
 
 def rank_text(result: RankResult, publishing: str) -> str:
-    return (
+    lines = [
         f"Rank {result.rank} of {result.world_size} has its {counted(result.shards_taken, 'shard')} up to date. "
         f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
-        f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s.\n"
-        f"Nothing was published. When all ranks have ended, run this once, outside them: {publishing}"
-    )
+        f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s.",
+        *_tiled_lines(result.tiled),
+        f"Nothing was published. When all ranks have ended, run this once, outside them: {publishing}",
+    ]
+    return "\n".join(lines)
+
+
+def _tiled_lines(count: int) -> list[str]:
+    line = f"Encoded in tiles, for lack of memory: {counted(count, 'sample')}. A tiled latent is near the whole one, "
+    return [f"{line}not equal to it."] if count else []
 
 
 def plan_text(status: Status) -> str:

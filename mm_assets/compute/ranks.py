@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -19,12 +18,10 @@ from mm_assets.stages.ledger import Ledger
 from mm_assets.stages.plan import Models, recipe_models
 from mm_assets.stages.planning import make_plan
 from mm_assets.stages.plans import Plan, read_plan
-from mm_assets.stages.progress import Listener, listening
-from mm_assets.stages.receipts import Receipt
+from mm_assets.stages.progress import listening
 from mm_assets.stages.refusals import check_recipe
 from mm_assets.stages.running import output_of
-from mm_assets.stages.stage import PACKED
-from mm_assets.stages.tasks import TASKS
+from mm_assets.stages.summary import Tally
 from mm_assets.storage import Storage
 
 _LAUNCH = "work/ranks.json"
@@ -51,6 +48,7 @@ class RankResult:
     shards_written: int
     seconds: float
     published: bool = False
+    tiled: int = 0
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,16 +59,6 @@ class _Launch:
     identity: str
     plan: str
     joined: list[int]
-
-
-class _Work(Listener):
-    def __init__(self, task: str) -> None:
-        self.counts, self._stages = Counter[str | None](), TASKS[task]
-
-    def finished(self, receipt: Receipt) -> None:
-        if caching := self._stages[receipt.stage].caching:
-            self.counts[caching.counts_as] += receipt.encoded
-        self.counts[PACKED] += receipt.stage == PACKED and receipt.rows > 0 and not receipt.skipped
 
 
 def rank_in(environment: Mapping[str, str]) -> Rank | None:
@@ -120,11 +108,11 @@ def build_rank(recipe: Recipe, rank: Rank) -> RankResult:
     taken = list(plan.by_name)[rank.number :: rank.world_size]
     states = across(storage, Ledger(storage, plan).state, taken)
     pending = {shard: state.stale for shard, state in zip(taken, states, strict=True) if state.stale}
-    with listening(work := _Work(plan.task)):
+    with listening(tally := Tally()):
         run_stages(runner, calls, pending, lambda: width)
-    texts, media, written = (work.counts[name] for name in ("texts", "media", PACKED))
+    texts, media, written, tiled = (tally.counts[name] for name in ("texts", "media", "shards", "tiled"))
     seconds = round(time.perf_counter() - start, 3)
-    return RankResult(rank.number, rank.world_size, len(taken), texts, media, written, seconds)
+    return RankResult(rank.number, rank.world_size, len(taken), texts, media, written, seconds, tiled=tiled)
 
 
 def _plan_of_launch(recipe: Recipe, storage: Storage, models: Models, rank: Rank) -> Plan:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from time import perf_counter
 from typing import Any
 
 from mm_assets.shards.dataset import Dataset
@@ -20,7 +22,8 @@ _ADVICE = {
     "read": "Hashing the media took longest. `source.immutable: true` spares later builds a look at known files.",
     "decode": "Decoding took longest. More cores, or a lower `media.short_side` or `media.frames`, would help.",
     "load": "Loading the models took longest, which a larger build pays only once too.",
-    "encode": "Encoding took longest, as it should. A GPU, more of them (`compute`), or `precision: bf16` would help.",
+    "encode": "Encoding took longest, as it should. {remedy} would help.",
+    "preview": "The report's previews took longest. Each shard has a few, so a larger `samples_per_shard` would help.",
     "write": "Writing took longest. An `output` on a faster disk would help.",
 }
 
@@ -49,8 +52,11 @@ class BuildResult:
     time: dict[str, float]
     """Seconds by activity, summed over the workers. `download` and `decode` are time spent waiting for them."""
     encoder_busy: float | None
-    """The share of the encoding stages' time, loading aside, in which an encoder was at work."""
+    """The share of the encoding workers' time, from the first stage to the last and loading aside, spent encoding."""
     advice: str | None
+    """On what the build waited for longest."""
+    tiled: int = 0
+    """Samples that this build encoded in tiles, for lack of memory."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -60,43 +66,74 @@ class BuildResult:
 
 
 class Tally(Listener):
-    """Adds up the receipts of one build."""
+    """Adds up the receipts of one build, and the time for which it waited for each stage."""
 
     def __init__(self) -> None:
         self.pending: Pending = {}
+        self.counts: Counter[str] = Counter()
+        """The work done: `texts`, `media`, `shards` and `tiled`."""
         self._task = "diffusion"
-        self._counts: Counter[str] = Counter()
-        self._time: dict[str, float] = defaultdict(float)
-        self._encoding_seconds = 0.0
+        self._stages: dict[str, _StageTime] = defaultdict(_StageTime)
+        self._began: float | None = None
+        self._heard = perf_counter()
+        # Counted for each step, since on Ray every step has other processes.
+        self._encoding: set[str] = set()
+        self._most_encoding = 0
 
     def planned(self, plan: Plan, pending: Pending) -> None:
         self._task, self.pending = plan.task, pending
 
+    def started(self, stage: str) -> None:
+        self._heard, self._encoding = perf_counter(), set()
+
     def finished(self, receipt: Receipt) -> None:
         if receipt.skipped:
             return
-        stage = TASKS[self._task][receipt.stage]
+        stage, spent = TASKS[self._task][receipt.stage], self._stages[receipt.stage]
         if stage.caching and stage.caching.counts_as:
-            self._counts[stage.caching.counts_as] += receipt.encoded
-        self._counts["shards"] += stage.name == PACKED and receipt.rows > 0
+            self.counts[stage.caching.counts_as] += receipt.encoded
+        self.counts["shards"] += stage.name == PACKED and receipt.rows > 0
+        self.counts["tiled"] += receipt.facts.get("tiled", 0)
+        since, self._heard = self._heard, perf_counter()
+        self._began = since if self._began is None else self._began
+        spent.waited += self._heard - since
+        spent.worked += receipt.seconds
         for activity, seconds in receipt.timings.items():
-            self._time[activity] += seconds
+            spent.activities[activity] += seconds
         if "encode" in receipt.timings:
-            self._encoding_seconds += receipt.seconds - receipt.timings.get("load", 0.0)
+            self._encoding.add(receipt.worker)
+            self._most_encoding = max(self._most_encoding, len(self._encoding))
+            spent.remedy = _remedy(stage.encoder, receipt.facts)
+
+    def time(self) -> dict[str, float]:
+        return _summed(stage.activities for stage in self._stages.values())
+
+    def encoder_busy(self) -> float | None:
+        time = self.time()
+        if self._began is None or not time.get("encode"):
+            return None
+        available = (self._heard - self._began) * self._most_encoding - time.get("load", 0.0)
+        return round(time["encode"] / max(available, time["encode"]), 3)
+
+    def advice(self) -> str | None:
+        waits = _summed(stage.waits() for stage in self._stages.values())
+        if not waits:
+            return None
+        slowest = max(self._stages.values(), key=lambda stage: stage.waits().get("encode", 0.0))
+        return _ADVICE[max(_ADVICE, key=lambda activity: waits.get(activity, 0.0))].format(remedy=slowest.remedy)
 
     def result(self, storage: Storage, seconds: float) -> BuildResult:
         dataset = Dataset(storage.url(f"versions/{storage.current()}"))
-        manifest, time = dataset.manifest, self._time
-        longest = max(_ADVICE, key=lambda activity: time.get(activity, 0.0))
+        manifest = dataset.manifest
         return BuildResult(
             rows=manifest.rows,
             packed=manifest.packed,
             rejected=manifest.rejected,
             samples=manifest.samples,
             shards=len(manifest.shards),
-            texts_encoded=self._counts["texts"],
-            media_encoded=self._counts["media"],
-            shards_written=self._counts["shards"],
+            texts_encoded=self.counts["texts"],
+            media_encoded=self.counts["media"],
+            shards_written=self.counts["shards"],
             version=manifest.version,
             path=dataset.path,
             seconds=round(seconds, 3),
@@ -104,10 +141,40 @@ class Tally(Listener):
             rejected_examples=_examples(dataset),
             truncated=manifest.truncated,
             longest_sequence=manifest.longest_sequence,
-            time={activity: round(spent, 3) for activity, spent in time.items()},
-            encoder_busy=round(time["encode"] / self._encoding_seconds, 3) if self._encoding_seconds else None,
-            advice=_ADVICE[longest] if time else None,
+            time={activity: round(spent, 3) for activity, spent in self.time().items()},
+            encoder_busy=self.encoder_busy(),
+            advice=self.advice(),
+            tiled=self.counts["tiled"],
         )
+
+
+@dataclass
+class _StageTime:
+    waited: float = 0.0
+    """Wall time of its steps. For a stage that runs ahead, that is only what the other stages did not hide."""
+    worked: float = 0.0
+    activities: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    remedy: str = ""
+
+    def waits(self) -> dict[str, float]:
+        """The wait, shared out among the activities. What a step takes beyond the work is none of theirs."""
+        share = self.waited / self.worked if self.worked > self.waited else 1.0
+        return {activity: share * seconds for activity, seconds in self.activities.items()}
+
+
+def _summed(timings: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    total: dict[str, float] = defaultdict(float)
+    for timing in timings:
+        for activity, seconds in timing.items():
+            total[activity] += seconds
+    return total
+
+
+def _remedy(role: str | None, facts: Mapping[str, Any]) -> str:
+    """What would make an encoder faster, given where it ran."""
+    if facts.get("device") != "cuda":
+        return "A GPU" if facts.get("device") == "cpu" else "More workers (`compute`)"
+    return "More GPUs (`compute`)" + (f", or `{role}_encoder.precision: bf16`," if facts["dtype"] == "float32" else "")
 
 
 def _examples(dataset: Dataset) -> dict[str, tuple[str, str]]:
