@@ -14,7 +14,7 @@ from typing import Any
 from mm_assets.compute.cluster import connect
 from mm_assets.compute.failures import Failure, lost_too_often
 from mm_assets.compute.protocol import ATTEMPTS
-from mm_assets.compute.seat import Seat
+from mm_assets.compute.seat import Seat, note_unused_gpu
 from mm_assets.errors import BuildError
 from mm_assets.recipe.model import Compute
 from mm_assets.stages.plans import PLAN_PATH
@@ -119,7 +119,7 @@ class RayRunner:
         For the same reason Ray restarts a dead actor but does not repeat its call, which would wait for that actor.
         """
         cpus, gpus, fit = _shape(ray.nodes(), self.settings, call)
-        order = _Order(secrets.token_hex(8), ray.put(call), Seat(None if gpus else "cpu", cpus, cpus))
+        order = _Order(secrets.token_hex(8), ray.put(call), Seat(_device(self.settings, gpus), cpus, cpus))
         kind = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=-1)(Encoder)
         actors: list[Any] = []
         idle: list[Any] = []
@@ -162,6 +162,9 @@ class RayRunner:
                     idle.append(actor)
                     if shard:
                         left -= 1
+                        # No one hears an actor's notes.
+                        if gpus and answer.facts.get("device") == "cpu":
+                            note_unused_gpu(call.plan.token, given=True)
                         yield answer
                 if time.monotonic() - heard > _PATIENCE_SECONDS and not idle and len(waiting) == left:
                     _note(f"Waiting for Ray to find room for a worker with {cpus} CPU and {gpus:g} GPU.")
@@ -182,6 +185,13 @@ def _shape(nodes: list[dict[str, Any]], settings: Compute, call: StageCall) -> t
     shares = [cpu * gpus / gpu * _ENCODERS_SHARE_OF_CORES for cpu, gpu in sizes if gpu]
     cpus = settings.cpus_per_worker or max(math.floor(min(shares, default=1)), 1)
     return cpus, gpus, sum(math.floor(min(cpu / cpus, gpu / gpus if gpus else math.inf)) for cpu, gpu in sizes)
+
+
+def _device(settings: Compute, gpus: float) -> str | None:
+    """A GPU that was asked for is insisted on. One that was only found is left to `auto`."""
+    if not gpus:
+        return "cpu"
+    return "cuda" if settings.gpus_per_worker else None
 
 
 def _finished(ray: Any, references: list[Any]) -> list[Any]:

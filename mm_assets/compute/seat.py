@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import sys
 from contextlib import suppress
@@ -11,10 +12,13 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from mm_assets.compute.gpus import visible_gpus
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.models import Model
+from mm_assets.encoders.results import placement
 from mm_assets.media.pool import size_shared_pool, usable_cores
 from mm_assets.recipe.model import Compute, EncoderSettings
+from mm_assets.stages.progress import listeners
 from mm_assets.stages.receipts import Receipt
 from mm_assets.stages.running import StageCall, run_shard
 
@@ -26,6 +30,8 @@ class Seat:
     device: str | None = None
     threads: int | None = None
     decoders: int | None = None
+    found: bool = False
+    """The device was found and not asked for, so a worker whose torch cannot use it may take the CPU."""
 
     def place(self, call: StageCall) -> StageCall:
         """The call with its model on this seat. An encoder that names its own device keeps it."""
@@ -35,11 +41,11 @@ class Seat:
         open_choice = model.settings.device == "auto" or (model.settings.device == "cuda" and self.device != "cpu")
         if self.device and open_choice and _has_settings_field(model):
             model = dataclasses.replace(model, settings=model.settings.model_copy(update={"device": self.device}))
-        return dataclasses.replace(call, model=_WithThreads(model, self.threads) if self.threads else model)
+        return dataclasses.replace(call, model=_Seated(model, self.threads, call.plan.token))
 
     def run(self, placed: StageCall, shard: str) -> Receipt:
         size_shared_pool(self.decoders)
-        if not isinstance(placed.model, _WithThreads):
+        if not self.threads or not isinstance(placed.model, _Seated):
             return run_shard(placed, shard)
         try:
             with threadpool_limits(self.threads, "blas"):
@@ -51,10 +57,21 @@ class Seat:
 
 def shared_seat(settings: Compute, device: str | None, sharers: int) -> Seat:
     """A seat for one of `sharers` workers of this machine."""
+    found = not settings.devices
     if settings.cpus_per_worker or sharers == 1:
-        return Seat(device, settings.cpus_per_worker, settings.cpus_per_worker)
+        return Seat(device, settings.cpus_per_worker, settings.cpus_per_worker, found)
     cores, asked = max(usable_cores() // sharers, 1), os.environ.get("OMP_NUM_THREADS", "")
-    return Seat(device, min(int(asked), cores) if asked.isdecimal() and int(asked) else cores, cores)
+    return Seat(device, min(int(asked), cores) if asked.isdecimal() and int(asked) else cores, cores, found)
+
+
+@functools.lru_cache(maxsize=1)
+def note_unused_gpu(plan: str, given: bool = False) -> None:
+    """For an encoder whose `auto` came to the CPU. Said once for a plan's token, if a GPU was given or is visible."""
+    for listener in listeners() if given or visible_gpus() else ():
+        listener.note(
+            "Encoding on the CPU: there is a GPU, but torch cannot use it. "
+            "Install a build of torch with CUDA, and check that the NVIDIA driver is new enough for it."
+        )
 
 
 def vacate_gpu() -> None:
@@ -80,11 +97,12 @@ def _set_threads(threads: int | None) -> int | None:
 
 
 @dataclass
-class _WithThreads:
-    """Torch's sums depend on its number of threads, and torch is imported only as the model loads."""
+class _Seated:
+    """What must wait until the model loads, since only then is torch imported. Its sums depend on its threads."""
 
     model: Model[Any]
-    threads: int
+    threads: int | None
+    plan: str
     replaced: int | None = None
 
     @property
@@ -98,6 +116,8 @@ class _WithThreads:
         self.replaced = self.replaced or _set_threads(self.threads)
         encoder = self.model.load(identity)
         self.replaced = self.replaced or _set_threads(self.threads)
+        if self.settings.device == "auto" and placement(encoder).get("device") == "cpu":
+            note_unused_gpu(self.plan)
         return encoder
 
     def restore(self) -> None:

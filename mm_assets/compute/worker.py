@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
 from mm_assets.compute.failures import Failure
@@ -124,5 +125,7 @@ def _placed(seat: Seat, pickled: bytes) -> StageCall:
         call = pickle.loads(pickled)
     except (AttributeError, ImportError) as error:
         raise _cannot_travel(error) from None
-    # Its GPU is the only one that this process sees, and `auto` finds it.
-    return Seat(None if str(seat.device).startswith("cuda") else seat.device, seat.threads).place(call)
+    if str(seat.device).startswith("cuda"):
+        # Its GPU is the only one that this process sees. `cuda` insists on it, where `auto` gives a note.
+        seat = replace(seat, device=None if seat.found else "cuda")
+    return seat.place(call)

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+from mm_assets.compute import on_ray, seat, worker
 from mm_assets.compute.direct import stage_calls
 from mm_assets.compute.inline import InlineRunner
 from mm_assets.compute.session import one_command
 from mm_assets.encoders import devices
 from mm_assets.encoders.models import CustomVideoModel
+from mm_assets.recipe.model import Compute, VideoEncoderSettings
 from mm_assets.stages.planning import make_plan
+from mm_assets.stages.progress import Listener, listening
 from tests.compute.watched import SETTINGS, Letters
 from tests.encoders.samples import Pooling
 from tests.projects import Project
@@ -62,3 +65,24 @@ def test_a_model_leaves_its_device_with_its_step_unless_a_command_goes_on(tmp_pa
             list(runner.run(calls["video_latents"], [shard]))
         assert network.places == ["cpu:0"]
     assert network.places == ["cpu:0", "cpu"]
+
+
+def test_a_worker_insists_on_a_gpu_that_was_asked_for(tmp_path, models):
+    recipe = Project(tmp_path / "p", rows=1, **SETTINGS).recipe
+    make_plan(recipe, models)
+    call = worker.pickled_call(stage_calls(recipe, models)["video_latents"])
+    seats = [seat.shared_seat(Compute(devices=named), "cuda:1", 2) for named in (["cuda:0", "cuda:1"], [])]
+    assert [worker._placed(one, call).model.settings.device for one in seats] == ["cuda", "auto"]
+    asked = [(1, 1), (None, 1), (None, 0)]
+    assert [on_ray._device(Compute(gpus_per_worker=share), gpus) for share, gpus in asked] == ["cuda", None, "cpu"]
+
+
+@pytest.mark.parametrize(("gpus", "device", "count"), [(["0"], "auto", 1), ([], "auto", 0), (["0"], "cpu", 0)])
+def test_a_gpu_that_was_found_and_that_torch_cannot_use_gets_one_note(tmp_path, monkeypatch, gpus, device, count):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(seat, "visible_gpus", lambda: gpus)
+    video, listener, notes = CustomVideoModel(Pooling(), "mine", VideoEncoderSettings(device=device)), Listener(), []
+    listener.note = notes.append
+    with listening(listener):
+        Project(tmp_path / "p", rows=4, compute={"devices": []}, **SETTINGS).build({"text": Letters(), "video": video})
+    assert sum("Encoding on the CPU" in note for note in notes) == count
