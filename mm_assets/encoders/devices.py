@@ -125,7 +125,7 @@ class Shortage:
         return BuildError(f"{message} The error was: {self.words}")
 
 
-def if_it_fits(work: Callable[[], R]) -> R | Shortage:
+def attempt(work: Callable[[], R]) -> R | Shortage:
     """Any error but a lack of memory is raised."""
     try:
         return work()
@@ -136,6 +136,11 @@ def if_it_fits(work: Callable[[], R]) -> R | Shortage:
     # Only here has the traceback let go of the tensors.
     torch.cuda.empty_cache()
     return shortage
+
+
+def if_it_fits(work: Callable[[], R]) -> R | None:
+    """The work's result, or None if memory ran out."""
+    return None if isinstance(result := attempt(work), Shortage) else result
 
 
 class Resident(Generic[M]):
@@ -151,7 +156,7 @@ class Resident(Generic[M]):
                 room = memory(self.device)
                 if room and room[0] - self._bytes < _WORKING_SHARE * room[1]:
                     self.evict_others()
-                if isinstance(moved := if_it_fits(lambda: self.module.to(self.device)), Shortage):
+                if isinstance(moved := attempt(lambda: self.module.to(self.device)), Shortage):
                     self.module.to(CPU)
                     raise moved.error(
                         f"Out of memory: the model's {self._bytes / 1e9:.1f} GB do not fit on {self.device}. "

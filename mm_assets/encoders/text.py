@@ -130,7 +130,7 @@ class BatchedTextEncoder:
         before: Iterable[tuple[int, Embedding | BadSample]] = ()
         while start < len(waiting):
             batch = self._next_batch(waiting, start, most_tokens)
-            states = devices.if_it_fits(functools.partial(_run, self._network, batch, torch.float16))
+            states = devices.attempt(functools.partial(_run, self._network, batch, torch.float16))
             if isinstance(states, Shortage):
                 most_tokens = most_tokens if self._network.evict_others() else self._halved(batch, states)
                 continue

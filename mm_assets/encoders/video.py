@@ -113,7 +113,7 @@ class BatchedVideoEncoder:
         if len(clips) == 1:
             latent, tiled = self._run_alone(self._network, clips[0])
             return lambda: map(self._checked, clips, _fetched(latent), [tiled])
-        latents = devices.if_it_fits(functools.partial(self._run, self._network, clips))
+        latents = devices.attempt(functools.partial(self._run, self._network, clips))
         if not isinstance(latents, Shortage):
             return lambda: self._checked_batch(clips, _fetched(latents))
         if not self._network.evict_others():
@@ -172,7 +172,7 @@ class BatchedVideoEncoder:
             # Linux kills a process that outgrows the host's memory, so there the estimate has to decide beforehand.
             needed = _bytes(network, tiling.pixel_shape(tiling.extent(tile, whole), self.grid))
             worth_trying = network.device.type == "cuda" or needed <= host_memory() / 2 or smaller is None
-            result = devices.if_it_fits(functools.partial(work, tile)) if worth_trying else Shortage("an estimate")
+            result = devices.attempt(functools.partial(work, tile)) if worth_trying else Shortage("an estimate")
             if not isinstance(result, Shortage):
                 break
             if network.evict_others():
