@@ -93,9 +93,11 @@ class _Pipeline(Listener):
             shards = [shard for shard, stale in self._pending.items() if name in stale]
             if shards and not stage.encoder and owner.takes(call.plan, name):
                 self.taken[name], self._needs[name] = dict.fromkeys(shards), inputs_of(call.plan.task, name)
-                arguments = replace(call, stage=name, model=None), shards, owner.beside(self._stop)
-                self._threads.append(threading.Thread(target=self._run, args=arguments, name=name, daemon=True))
-                self._threads[-1].start()
+                batches = iter([[shard] for shard in shards] if self._needs[name] else [shards])
+                for _ in range(stage.shards_at_once):
+                    arguments = replace(call, stage=name, model=None), batches, owner.beside(self._stop)
+                    self._threads.append(threading.Thread(target=self._run, args=arguments, name=name, daemon=True))
+                    self._threads[-1].start()
 
     def is_done(self, stage: str, shard: str) -> bool:
         return (stage, shard) not in self._undone
@@ -131,12 +133,11 @@ class _Pipeline(Listener):
         for thread in self._threads or ():
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _run(self, call: StageCall, shards: list[str], runner: Runner) -> None:
-        needs = self._needs[call.stage]
+    def _run(self, call: StageCall, batches: Iterator[list[str]], runner: Runner) -> None:
         try:
             with listening(self):
-                for batch in ([shard] for shard in shards) if needs else [shards]:
-                    self._await(needs, batch[0])
+                for batch in batches:
+                    self._await(self._needs[call.stage], batch[0])
                     for receipt in runner.run(call, batch):
                         self._receipts[receipt.stage, receipt.shard] = receipt
                         self.record(receipt)

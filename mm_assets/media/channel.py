@@ -96,6 +96,11 @@ class Reader:
         self._read = self._written = self._messages = 0
         self._notices = b""
 
+    @property
+    def drained(self) -> bool:
+        """Whether `receive` would have to ask the writer for more."""
+        return self._read == self._written
+
     def receive(self) -> list[Part]:
         """Raises ConnectionError once the writer is gone and all that it sent has been read."""
         self._messages += 1

@@ -64,7 +64,11 @@ def _without_rgb(still: Still, geometry: Geometry, quality: int) -> bytes | None
     ]
     width, height = geometry.output
     # libjpeg-turbo reads luma up to even sides, and would encode whatever lies in memory there.
-    planes[0] = np.pad(planes[0], ((0, height % 2), (0, width % 2)), "edge")[:height, :width]
+    if height % 2 or width % 2:
+        luma = np.empty((height + 1, width + 1), np.uint8)
+        luma[:height, :width], luma[:height, width] = planes[0], planes[0][:, -1]
+        luma[height] = luma[height - 1]
+        planes[0] = luma[:height, :width]
     data: bytes = simplejpeg.encode_jpeg_yuv_planes(*planes, quality=quality)
     return data
 

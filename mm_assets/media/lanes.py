@@ -17,6 +17,7 @@ _START_SECONDS = 300
 _START_ATTEMPTS = 3
 # An abandoned job gets about as long to end by itself as a new worker takes to start.
 _GRACE_SECONDS = 0.3
+_GATHER_SECONDS = 0.05
 _BOOKKEEPING_BYTES = 1024
 
 
@@ -137,8 +138,11 @@ class Lane:
             with self.wake:
                 self.wake.wait_for(self._may_read)
                 self._check_wanted()
+                pause = self._pause() if worker.results.drained else 0
+            if pause:
+                time.sleep(pause)
             self._silence = 0.0
-            status, *parts = worker.receive()
+            status, *parts = worker.results.receive()
             kind, cpu_seconds = STATUS.unpack(status)
             with self.wake:
                 job = self.jobs[0]
@@ -154,6 +158,13 @@ class Lane:
                 else:
                     seen = 0
                     self._finish(kind, parts)
+
+    def _pause(self) -> float:
+        """How long to let quick jobs' results gather. Waking three threads for each costs half as much as the job."""
+        order = self.jobs[0].order
+        each = order.cpu_seconds / order.finished if order.finished else _GATHER_SECONDS
+        pause = min(len(self.jobs) * each / 2, _GATHER_SECONDS)
+        return pause if pause > 2 * each else 0
 
     def _may_read(self) -> bool:
         """Over the budget, only a lane that a consumer is waiting for goes on."""

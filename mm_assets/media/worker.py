@@ -46,7 +46,7 @@ class Worker:
         try:
             jobs.settimeout(None)
             writer = Writer(rings[0], jobs)
-            self.receive = Reader(rings[1], results, on_silence).receive
+            self.results = Reader(rings[1], results, on_silence)
             # A process group of its own keeps the terminal's Ctrl-C away, even while Python is starting.
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, numbers, ",".join(preload), *map(str, sys.path)],

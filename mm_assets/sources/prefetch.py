@@ -22,6 +22,8 @@ CONNECTIONS = 64
 STORE_READS = 16
 AHEAD_ITEMS = 2048
 AHEAD_BYTES = 256 * 1024**2
+# Small results change threads a few dozen at a time: a switch for each costs as much as its download.
+_HANDED_BYTES, _HANDOVER_SECONDS = 4 * 1024**2, 0.02
 
 # An HTTP URL, or a blocking call.
 Job = str | Callable[[], bytes | BadSample]
@@ -50,16 +52,21 @@ def prefetch(jobs: Sequence[Job], limits: Limits, patience: Patience, hosts: dic
     thread = threading.Thread(target=serve, name="mm-assets-fetch", daemon=True)
     thread.start()
     ready: dict[int, Result] = {}
+    taken = 0
     try:
         for number in range(len(jobs)):
             while number not in ready:
-                item = fetcher.finished.get()
-                if isinstance(item, BaseException):
-                    raise item
-                ready[item[0]] = item[1]
+                finished = fetcher.finished.get()
+                if isinstance(finished, BaseException):
+                    raise finished
+                ready |= finished
+                finished.clear()
             result = ready.pop(number)
             yield result
-            tell(fetcher.advance, _size(result))
+            taken += _size(result)
+            if number + 1 not in ready or taken >= _HANDED_BYTES or not number % CONNECTIONS:
+                tell(fetcher.advance, number + 1, taken)
+                taken = 0
     finally:
         tell(task.cancel)
         if thread is not threading.current_thread():
@@ -74,7 +81,8 @@ class _Fetcher:
     """Apart from `finished`, all of this belongs to the loop's thread."""
 
     def __init__(self, jobs: Sequence[Job], limits: Limits, client: Client) -> None:
-        self.finished: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
+        self.finished: queue.SimpleQueue[dict[int, Result] | BaseException] = queue.SimpleQueue()
+        self._gathered: dict[int, Result] = {}
         self._jobs = enumerate(jobs)
         self._workers = min(CONNECTIONS, len(jobs))
         self._limits = limits
@@ -92,12 +100,20 @@ class _Fetcher:
                     group.create_task(self._work())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            self._hand_over()
 
-    def advance(self, size: int) -> None:
-        self._head += 1
+    def advance(self, head: int, size: int) -> None:
+        """The caller is done with the results before `head`, of which `size` bytes are news."""
+        for _ in range(head - self._head):
+            self._places.release()
+        self._head = head
         self._held -= size
-        self._places.release()
         self._moved.set()
+
+    def _hand_over(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        self.finished.put(gathered)
 
     async def _work(self) -> None:
         while await self._places.acquire():
@@ -112,7 +128,11 @@ class _Fetcher:
                 async with self._store_reads:
                     result = await asyncio.to_thread(job)
                 self._held += _size(result)
-            self.finished.put((number, result))
+            self._gathered[number] = result
+            if self._held > AHEAD_BYTES:
+                self._hand_over()
+            elif len(self._gathered) == 1:
+                asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, self._hand_over)
 
     def _full(self, number: int) -> bool:
         """The item that the caller waits for always has room."""

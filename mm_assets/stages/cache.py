@@ -179,7 +179,7 @@ def update_part(run: ShardRun, wanted: Mapping[str, T], make: Callable[[dict[str
                     continue
                 with run.timing("write"):
                     meta = entry.meta | {"conditions": stamp(entry.meta)}
-                    writer.add(Entry(entry.fingerprint, meta, entry.data, entry.piece))
+                    writer.add(Entry(entry.fingerprint, meta, entry.data, entry.piece, entry.sha256))
                 for listener in listeners():
                     listener.advanced(run.stage.name, run.shard.name, (len(made) + len(reusable)) / len(wanted))
 
@@ -219,7 +219,7 @@ def _copy(storage: Storage, path: str, directory: Directory, writer: PartWriter)
             for slot in slots[1:]:
                 part.read(slot)
             for slot in slots:
-                writer.add(Entry(name, slot.meta, part.read(slot), slot.piece))
+                writer.add(Entry(name, slot.meta, part.read(slot), slot.piece, slot.sha256))
         except DamagedPart:
             return False
         return True

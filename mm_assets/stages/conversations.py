@@ -65,4 +65,5 @@ CONVERSATIONS = Stage(
     settings=lambda recipe, plan: (_VERSION, recipe.limits.model_dump()),
     run=_run,
     caching=Caching(lambda recipe, plan: checked_fingerprints, within_pixel_limit, "media"),
+    shards_at_once=2,
 )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 from mm_assets.errors import BadSample
 from mm_assets.grid import Grid
@@ -16,6 +18,7 @@ from mm_assets.recipe.model import Limits, Media
 
 CHANGED = "changed or vanished after it was hashed. The next build reads it anew, unless source.immutable is set."
 
+R = TypeVar("R")
 Span = tuple[float, float | None] | None
 
 
@@ -41,6 +44,15 @@ def file_digest(path: Path) -> str:
         while chunk := stream.read(1 << 16):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def with_settings(function: Callable[[Any], Iterator[R]], *settings: object) -> Callable[[object], Iterator[R]]:
+    """`function` of `(media, *settings)` as one of the media alone, so that a worker unpickles the settings once."""
+    return partial(_joined, function, settings)
+
+
+def _joined(function: Callable[[Any], Iterator[R]], settings: tuple[object, ...], media: object) -> Iterator[R]:
+    return function((media, *settings))
 
 
 def clips_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, Clip | BadSample]]:

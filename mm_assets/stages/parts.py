@@ -34,6 +34,7 @@ _SCHEMA = pa.schema(
 _DATA = _SCHEMA.get_field_index("data")
 _UNLISTED = [pa.nulls(1, kind) for kind in _SCHEMA.types[:_DATA]]
 _NO_DATA = -1
+_BUFFER_BYTES = 1024**2
 
 _encode = json.JSONEncoder(sort_keys=True).encode
 
@@ -55,6 +56,8 @@ class Entry:
     meta: dict[str, Any] = field(default_factory=dict)
     data: bytes = b""
     piece: int = 0
+    sha256: str = ""
+    """Of `data`, where the caller has it already."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +102,7 @@ class PartWriter:
         self._open.__exit__(*error)
 
     def add(self, entry: Entry) -> None:
-        sha256, batch = hashlib.sha256(entry.data).hexdigest(), _NO_DATA
+        sha256, batch = entry.sha256 or hashlib.sha256(entry.data).hexdigest(), _NO_DATA
         if entry.data:
             # Built around the bytes as they are: `pa.array` would cost more than writing a small picture does.
             buffers = [None, pa.py_buffer(struct.pack("=qq", 0, len(entry.data))), pa.py_buffer(entry.data)]
@@ -121,7 +124,9 @@ class PartWriter:
     def _write(self, columns: list[pa.Array], metadata: dict[str, str] | None = None) -> pa.ipc.RecordBatchFileWriter:
         if self._writer is None:
             self._stream = self._open.enter_context(recording(self._storage, self._path))
-            self._writer = pa.ipc.new_file(self._stream, _SCHEMA)
+            # Arrow writes a batch in eight pieces, and each would be a call back into Python.
+            buffered = self._open.enter_context(pa.output_stream(self._stream, buffer_size=_BUFFER_BYTES))
+            self._writer = pa.ipc.new_file(buffered, _SCHEMA)
         self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA), custom_metadata=metadata)
         return self._writer
 

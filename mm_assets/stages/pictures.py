@@ -10,7 +10,7 @@ from mm_assets.fingerprints import fingerprint
 from mm_assets.media.pool import shared_pool
 from mm_assets.recipe import Recipe
 from mm_assets.stages.cache import update_part
-from mm_assets.stages.decoding import Input, picture_of
+from mm_assets.stages.decoding import Input, picture_of, with_settings
 from mm_assets.stages.parts import Entry, refusal
 from mm_assets.stages.plans import Plan
 from mm_assets.stages.rows import Row
@@ -42,8 +42,8 @@ def _convert(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
     """An entry's data is the JPEG, then the hint's PNG."""
     recipe, names = run.recipe, list(rows)
     inputs = ([Input(run.media(ref), ref.digest) for ref in row.media] for row in rows.values())
-    jobs = ((media, recipe.media, recipe.limits) for media in inputs)
-    stream = shared_pool().stream(picture_of, jobs, recipe.limits.decode_seconds)
+    convert = with_settings(picture_of, recipe.media, recipe.limits)
+    stream = shared_pool().stream(convert, inputs, recipe.limits.decode_seconds)
     run.resources.callback(stream.close)
     for number, picture in run.timed("decode", stream):
         if isinstance(picture, BadSample):
@@ -64,4 +64,5 @@ PICTURES = Stage(
     settings=lambda recipe, plan: (_VERSION, _shaping(recipe), recipe.limits.model_dump()),
     run=_run,
     caching=Caching(picture_fingerprints, within_pixel_limit, "media"),
+    shards_at_once=2,
 )

@@ -126,7 +126,8 @@ def _read(run: ShardRun, refs: dict[str, MediaRef]) -> Iterator[Entry]:
                 unwatched = content.reason == "missing" and refs[name].signature != "missing"
                 yield refusal(name, BadSample(content.reason, content.detail, content.lasting and not unwatched))
             else:
-                yield Entry(name, {"digest": hashlib.sha256(content).hexdigest(), "size": len(content)}, content)
+                digest = hashlib.sha256(content).hexdigest()
+                yield Entry(name, {"digest": digest, "size": len(content)}, content, sha256=digest)
 
 
 def _inputs(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]]:

@@ -71,6 +71,8 @@ class Stage:
     run: Callable[[ShardRun], Outcome]
     encoder: Role | None = None
     caching: Caching | None = None
+    shards_at_once: int = 1
+    """When it runs ahead. A second keeps the decoders busy while the first is opened, synced and closed."""
 
 
 @dataclass

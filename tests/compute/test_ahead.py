@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -99,6 +100,22 @@ def test_an_error_in_a_thread_fails_the_build_and_leaves_no_thread(tmp_path, mod
             project.build(models)
     assert not {"raw_parquet", "captions", "packed_shards"} & {thread.name for thread in threading.enumerate()}
     assert project.build(models).samples == 9
+
+
+def test_two_shards_of_pictures_are_at_work_at_once_and_no_byte_changes(tmp_path, monkeypatch):
+    project, writer = Project(tmp_path / "p", rows=8, task="clip", samples_per_shard=2), LocalStorage.writer
+    build_directly(project.recipe, runner=InlineRunner())
+    in_turn = tars_of(project.folder / "out" / "current")
+    shutil.rmtree(project.folder / "out")
+
+    def first_waits_for_second(storage, path):
+        if path.startswith("work/pictures/train-00000"):
+            until((project.folder / "out/work/pictures/train-00001/receipt.json").exists)
+        return writer(storage, path)
+
+    monkeypatch.setattr(LocalStorage, "writer", first_waits_for_second)
+    assert build_directly(project.recipe).media_encoded == 8
+    assert len(in_turn) == 4 and tars_of(project.folder / "out" / "current") == in_turn
 
 
 def test_ctrl_c_does_not_wait_for_a_stalled_download(tmp_path, server, models):
