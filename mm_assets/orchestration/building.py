@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from mm_assets.compute.choice import runner_for, width_of
 from mm_assets.compute.session import one_command
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
+from mm_assets.orchestration.databases import kept_open
 from mm_assets.orchestration.factory import build_definitions
 from mm_assets.orchestration.instance import open_instance
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, Names
@@ -34,6 +34,9 @@ from mm_assets.storage import LockHeld, Storage
 
 # A run costs about as much as passing over this many shards that are up to date.
 _GAP = 4
+# Dagster writes an event for each shard and stage before a run starts, and nothing is encoded meanwhile. But the
+# workers wait for one another at the end of each step, so a run has many shards for each.
+_SHARDS_PER_RUN, _SHARDS_PER_WORKER = 128, 32
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -61,7 +64,9 @@ def build(
     with ExitStack() as held:
         held.enter_context(listening(tally))
         held.enter_context(_only_build(storage))
-        instance = instance or held.enter_context(open_instance())
+        if instance is None:
+            instance = held.enter_context(open_instance())
+            held.enter_context(kept_open(instance))
         close_dead_runs(instance, locked=_output_tag(recipe))
         held.enter_context(minding_the_pool(instance))
         run = _Launcher(recipe, build_definitions(recipe, resources), instance)
@@ -73,8 +78,11 @@ def build(
             # Dagster takes a while to set a run up. A compute resource of the caller's is ready only within one.
             if not {"compute", names.of("compute")}.intersection(resources or ()) and tally.pending:
                 runner_for(recipe.compute).start(StageCall(recipe, plan, RAW))
+            most = _SHARDS_PER_RUN
+            if len(tally.pending) > most:
+                most = max(most, _SHARDS_PER_WORKER * width_of(compute))
             for wave in waves:
-                for shards in shard_ranges(order, wave, sys.maxsize, _GAP):
+                for shards in shard_ranges(order, wave, most, _GAP):
                     run("build_shards", shards)
         due = tally.pending or not is_published(recipe, storage, plan, Ledger(storage, plan).states())
         if due and not run("publish").get_asset_materialization_events():

@@ -1,4 +1,4 @@
-"""Every use of Dagster's private names, which is why its minor version is pinned.
+"""Dagster's private names, which are why its minor version is pinned. Only `databases.py` uses any others.
 
 `MaterializeResult` and `AssetCheckResult` speak for a whole range, and only at its end. So a step reports each
 shard itself as it finishes, and then gives an output that lets the next step start and records nothing more.

@@ -6,13 +6,16 @@ import psutil
 import pytest
 
 from mm_assets import build
+from mm_assets.compute.direct import build_directly
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
+from mm_assets.orchestration import building
 from mm_assets.orchestration.instance import open_instance
+from mm_assets.orchestration.internals import RANGE_END_TAG, RANGE_START_TAG
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, RECIPE_TAG
 from mm_assets.orchestration.runs import this_process
 from mm_assets.stages.progress import Listener, listening
-from tests.projects import Project
+from tests.projects import Project, tars_of
 
 
 @pytest.fixture
@@ -64,3 +67,17 @@ def test_a_shard_that_is_dropped_under_a_build_is_an_error_and_no_hang(tmp_path,
     with listening(Dropper()), pytest.raises(BuildError, match="Build again"):
         build(project.path, instance=instance)
     assert build(project.path, instance=instance).packed == 12
+
+
+def test_many_shards_are_built_in_several_runs_with_the_same_bytes(tmp_path, instance, monkeypatch):
+    whole, parted = (Project(tmp_path / name, rows=5, task="clip", samples_per_shard=1) for name in ("whole", "parted"))
+    expected = tars_of(build_directly(whole.path).path)
+    monkeypatch.setattr(building, "_SHARDS_PER_RUN", 2)
+    monkeypatch.setattr(building, "_SHARDS_PER_WORKER", 3)
+
+    assert tars_of(build(parted.path, instance=instance).path) == expected
+    runs = instance.get_runs(dg.RunsFilter(job_name="tiny_build_shards"), ascending=True)
+    assert [(run.tags[RANGE_START_TAG], run.tags[RANGE_END_TAG]) for run in runs] == [
+        ("train-00000", "train-00002"),
+        ("train-00003", "train-00004"),
+    ]
