@@ -22,7 +22,8 @@ test: lint
 	MM_ASSETS_TEST_NUMPY1=$(CURDIR)/.venv/numpy1 $(BIN)/pytest -n 2 --dist loadfile $(TESTS)
 
 bench: .venv/tests.done
-	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
+	failed=; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; done; \
+	test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
 
 .venv/product.done: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

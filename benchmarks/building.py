@@ -21,7 +21,9 @@ def compare(label: str, media: list[Path], words: tuple[int, int], side: int, sa
     folder, rows = WORK / "building", len(media)
     shutil.rmtree(folder, ignore_errors=True)
     table = [(path, caption(number, words)) for number, path in enumerate(media)]
-    recipe, sampled = write_project(folder, table, media={"short_side": side}), min(sampled or rows, rows)
+    # The baseline's precision, which `auto` might halve on a GPU.
+    recipe = write_project(folder, table, media={"short_side": side}, text_encoder={"precision": "fp32"})
+    sampled = min(sampled or rows, rows)
     (folder / "peer").mkdir()
 
     def ours() -> float:

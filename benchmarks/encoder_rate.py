@@ -1,13 +1,17 @@
 """A build through the real Cosmos and Wan architectures, beside the bare model on tensors that are ready.
 
-The weights are random, which does not change the time. Our side is all of a build from files to a published
-version, in a process that has loaded its models; the bare side is the stock module at its best batch size.
+The weights are random, which does not change the time. Our side is all of a build from files to a published version,
+T5 included, in a process that has loaded its models; the bare side is the stock module at its best batch size.
+
+A build also decodes four latents again for its report, and from 2,000 rows on one in 500. On the few rows that a CPU
+allows, that would be most of the time, so the rate once started counts the round trips at their share of a large build.
 """
 
 from __future__ import annotations
 
 import argparse
 import shutil
+import statistics
 import time
 from pathlib import Path
 
@@ -26,6 +30,7 @@ from mm_assets.training import open_dataset
 
 _ARCHITECTURES = {"Cosmos": diffusers.AutoencoderKLCosmos, "Wan": diffusers.AutoencoderKLWan}
 _TOLERANCE = {"fp32": 0.004, "bf16": 0.05}
+_ROUND_TRIPS, _ROWS_PER_ROUND_TRIP = 4, 500
 
 
 def compare(
@@ -35,19 +40,23 @@ def compare(
     if not (model / "config.json").exists():
         torch.manual_seed(0)
         _ARCHITECTURES[name]().save_pretrained(model)
+    shutil.rmtree(folder, ignore_errors=True)
     precision = "bf16" if device.type == "cuda" else "fp32"
     path = write_project(
         folder,
         [(file, caption(number, (5, 30))) for number, file in enumerate(media)],
         media={"size": [side, side], "frames": frames},
         video_encoder={"model": str(model), "precision": precision, "normalize": False},
+        # With several GPUs, each build would start a worker for each and load the models anew.
+        compute={"devices": [str(device)]},
     )
     recipe, dtype = load_recipe(path), devices.DTYPES[precision]
     stock = torch.nn.Module.to(_ARCHITECTURES[name].from_pretrained(model), device, dtype)
     decoded = np.stack([next(decode(file, recipe.media, Grid(), recipe.limits))[1].frames for file in media])
     ready = (torch.from_numpy(decoded).permute(0, 4, 1, 2, 3).contiguous() / 127.5 - 1).to(device, dtype)
     latents: list[torch.Tensor] = []
-    round_trips: list[float] = []
+    started: list[float] = []
+    shares: list[float] = []
 
     @torch.inference_mode()
     def bare(batch_size: int, count: int) -> float:
@@ -60,14 +69,18 @@ def compare(
     def ours() -> float:
         shutil.rmtree(folder / "out", ignore_errors=True)
         result = build_directly(recipe)
-        round_trips.append(result.time.get("preview", 0.0))
+        owed = min(1, len(media) / _ROWS_PER_ROUND_TRIP / min(len(media), _ROUND_TRIPS))
+        started.append(result.seconds - (1 - owed) * result.time["preview"])
+        shares.append(result.time["encode"] / started[-1])
         return result.seconds
 
     sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= (len(media) if device.type == "cuda" else 2)]
     bare(1, 1)
     trials = {size: devices.if_it_fits(lambda size=size: bare(size, sizes[-1])) for size in sizes}
     best = min((size for size in sizes if trials[size]), key=trials.get)
-    ours()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    build_directly(recipe.trial(1))
     seconds = alternate({"ours": ours, "bare": lambda: bare(best, len(media))}, repeats)
 
     samples, expected = open_dataset(folder / "out"), torch.cat(latents).float().cpu()
@@ -75,10 +88,9 @@ def compare(
     if not (error := (found - expected).norm() / expected.norm()) <= _TOLERANCE[precision]:
         raise SystemExit(f"The latents differ by {error:.2g}.")
     label = f"{name}, {len(media)} {kind} of {decoded.shape[1]}×{side}², {precision} on {device}, bare batch {best}"
-    print_ratio(label, seconds, peer="bare")
-    # A build decodes four latents again for its report, and from 2,000 rows on only one in 500.
-    without = [whole - spent for whole, spent in zip(seconds["ours"], round_trips[1:], strict=True)]
-    print_ratio("  without the report's round trips", seconds | {"ours": without}, peer="bare")
+    print_ratio(f"{label}, once started", seconds | {"ours": started}, peer="bare")
+    print_ratio("  with all of its round trips", seconds, peer="bare")
+    print(f"  the encoders were at work for {statistics.median(shares):.0%} of the time once started", flush=True)
 
 
 def main() -> None:
