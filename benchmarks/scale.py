@@ -4,8 +4,10 @@
     memory     peak memory of a first build of 100,000 rows, beside 10,000
     dagster    a build of 100 shards of 1,000 rows, beside the stages called directly
     million    the dry run and the rebuild after one edited caption at a million rows, beside a tenth of that
+    ui         the UI's pages for those two
 
-The pictures are small, which leaves the bookkeeping as much of the work as it can be.
+The pictures are tiny, which leaves the bookkeeping as much of the work as it can be. Those of `dagster` are 500×375,
+in the `clip` task: the lightest real build, since it has no model.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.browsing import page_seconds
 from benchmarks.commands import Run, first_build, mm_assets
 from benchmarks.inputs import caption, numbered, photographs, write_project
 from benchmarks.timing import WORK, alternate
@@ -96,11 +99,16 @@ def dagster(rows: int, repeats: int) -> None:
     shutil.rmtree(recipe.parent)
 
 
-def million(rows: int, repeats: int) -> None:
+def _million_and_a_tenth(rows: int) -> dict[int, Path]:
     # A new hard link changes its file's ctime, so the larger project's are all made first.
     recipes = {count: _project("million", count, _TINY, False, task="clip") for count in (rows, rows // 10)}
     for recipe in recipes.values():
         mm_assets("build", recipe)
+    return recipes
+
+
+def million(rows: int, repeats: int) -> None:
+    recipes = _million_and_a_tenth(rows)
     runs: dict[tuple[str, int], list[Run]] = {}
     for _ in range(repeats):
         for count, recipe in recipes.items():
@@ -121,8 +129,16 @@ def million(rows: int, repeats: int) -> None:
         )
 
 
+def ui(rows: int, repeats: int) -> None:
+    large, small = (page_seconds(path, count // 1000, repeats) for count, path in _million_and_a_tenth(rows).items())
+    for name in large:
+        print(
+            f"UI, {name}: {_spread(large[name], 1)} s at {rows // 1000:,} shards, {_spread(small[name], 1)} s at a tenth"
+        )
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (unchanged, memory, dagster, million)}
+    parts = {part.__name__: part for part in (unchanged, memory, dagster, million, ui)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the largest; the others scale with it")
