@@ -69,7 +69,8 @@ def compare(
     def ours() -> float:
         shutil.rmtree(folder / "out", ignore_errors=True)
         result = build_directly(recipe)
-        owed = min(1, len(media) / _ROWS_PER_ROUND_TRIP / min(len(media), _ROUND_TRIPS))
+        # On a GPU the time of a round trip includes that of the batch queued before it, so none is taken off.
+        owed = 1 if device.type == "cuda" else min(1, max(len(media) / _ROUND_TRIPS, 1) / _ROWS_PER_ROUND_TRIP)
         started.append(result.seconds - (1 - owed) * result.time["preview"])
         shares.append(result.time["encode"] / started[-1])
         return result.seconds
@@ -98,7 +99,7 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(_ARCHITECTURES), choices=list(_ARCHITECTURES))
-    parser.add_argument("--pictures", type=int, default=1000 if on_gpu else 16)
+    parser.add_argument("--pictures", type=int, default=2000 if on_gpu else 16)
     parser.add_argument("--clips", type=int, default=100 if on_gpu else 6)
     parser.add_argument("--side", type=int, default=256 if on_gpu else 128)
     parser.add_argument("--frames", type=int, default=33 if on_gpu else 9)

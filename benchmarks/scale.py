@@ -132,9 +132,7 @@ def million(rows: int, repeats: int) -> None:
 def ui(rows: int, repeats: int) -> None:
     large, small = (page_seconds(path, count // 1000, repeats) for count, path in _million_and_a_tenth(rows).items())
     for name in large:
-        print(
-            f"UI, {name}: {_spread(large[name], 1)} s at {rows // 1000:,} shards, {_spread(small[name], 1)} s at a tenth"
-        )
+        print(f"UI, {name}: {_spread(large[name], 1)} s; with a tenth of the shards, {_spread(small[name], 1)} s")
 
 
 def main() -> None:

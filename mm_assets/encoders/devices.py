@@ -149,6 +149,8 @@ class Resident(Generic[M]):
     def __init__(self, module: M, device: torch.device) -> None:
         self.module, self.device = module, device
         self._bytes = sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+        self._spans: list[tuple[Any, Any]] = []
+        self._seconds = 0.0
 
     def on_device(self) -> M:
         with _moving:
@@ -164,6 +166,29 @@ class Resident(Generic[M]):
                     )
                 _residents.add(self)
         return self.module
+
+    @contextmanager
+    def clocked(self) -> Iterator[None]:
+        """Count the time that a GPU will spend on the work which the block queues, without waiting for it."""
+        if self.device.type != "cuda":
+            yield
+            return
+        stream = torch.cuda.current_stream(self.device)
+        begun = stream.record_event(torch.cuda.Event(enable_timing=True))
+        yield
+        self._add_up_spans()
+        self._spans.append((begun, stream.record_event(torch.cuda.Event(enable_timing=True))))
+
+    def take_gpu_seconds(self) -> float:
+        """Of the `clocked` work that has ended since the last call."""
+        self._add_up_spans()
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
+
+    def _add_up_spans(self) -> None:
+        while self._spans and self._spans[0][1].query():
+            begun, ended = self._spans.pop(0)
+            self._seconds += begun.elapsed_time(ended) / 1000
 
     def evict_others(self) -> bool:
         """Whether that freed anything."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -72,6 +72,16 @@ class DeviceEncoder(Protocol):
 
     def forget_shortages(self) -> None:
         """Try whole batches and whole clips again."""
+
+
+def works_ahead(encoder: object) -> TypeGuard[DeviceEncoder]:
+    """Not a wrapper or subclass that has an `encode` of its own, which `start` would pass by."""
+    owner = next((kind for kind in type(encoder).__mro__ if "encode" in vars(kind)), object)
+    return (
+        isinstance(encoder, DeviceEncoder)
+        and "start" in vars(owner)
+        and "encode" not in getattr(encoder, "__dict__", ())
+    )
 
 
 def placement(encoder: object) -> dict[str, str]:

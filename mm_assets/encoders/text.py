@@ -140,6 +140,9 @@ class BatchedTextEncoder:
             start, before = start + len(batch), self._checked(batch, states)
         yield from before
 
+    def take_gpu_seconds(self) -> float:
+        return self._network.take_gpu_seconds()
+
     def _checked(self, batch: Sequence[Tokens], rows: torch.Tensor) -> Iterator[tuple[int, Embedding | BadSample]]:
         sound = bool(rows.sum(dtype=torch.float32).isfinite())
         for tokens, own in zip(batch, rows.split([len(tokens.ids) for tokens in batch]), strict=True):
@@ -193,7 +196,8 @@ def _run(network: Network, batch: Sequence[Tokens], dtype: torch.dtype = torch.f
     """`[N, D]` on the device, which may still be at work on it: the states of all the batch's tokens."""
     module = network.on_device()
     ids = devices.send([np.concatenate([tokens.ids for tokens in batch])], network.device)[0]
-    states: torch.Tensor = module(ids, [len(tokens.ids) for tokens in batch])
+    with network.clocked():
+        states: torch.Tensor = module(ids, [len(tokens.ids) for tokens in batch])
     return states.to(dtype)
 
 

@@ -101,6 +101,9 @@ class BatchedVideoEncoder:
         self._batches_that_fit.clear()
         self._tiles.clear()
 
+    def take_gpu_seconds(self) -> float:
+        return self._network.take_gpu_seconds()
+
     def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
         return list(self.start(clips)()) if clips else []
 
@@ -196,7 +199,8 @@ class BatchedVideoEncoder:
         """uint8 `[T, H, W, 3]` each, to `[B, C, t, h, w]` on the device, which may still be at work on it."""
         module = network.on_device()
         pixels = devices.send(clips, network.device).permute(0, 4, 1, 2, 3).contiguous()
-        latents = module.encode(pixels.float().div_(127.5).sub_(1).to(module.dtype))
+        with network.clocked():
+            latents = module.encode(pixels.float().div_(127.5).sub_(1).to(module.dtype))
         self._check_shape("encode", pixels, latents, (len(clips), *self.grid.latent_shape(*pixels.shape[2:])))
         # The model runs again before these are read, and may write into the tensor that it gave.
         return latents.clone()

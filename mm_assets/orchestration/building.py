@@ -21,6 +21,7 @@ from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, N
 from mm_assets.orchestration.resources import as_model, compute_size, recipe_resources
 from mm_assets.orchestration.runs import ShardRange, close_dead_runs, minding_the_pool, shard_ranges, this_process
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
+from mm_assets.recipe.model import Compute
 from mm_assets.stages.dataset import is_published
 from mm_assets.stages.ledger import Ledger
 from mm_assets.stages.plan import recipe_models
@@ -78,16 +79,20 @@ def build(
             # Dagster takes a while to set a run up. A compute resource of the caller's is ready only within one.
             if not {"compute", names.of("compute")}.intersection(resources or ()) and tally.pending:
                 runner_for(recipe.compute).start(StageCall(recipe, plan, RAW))
-            most = _SHARDS_PER_RUN
-            if len(tally.pending) > most:
-                most = max(most, _SHARDS_PER_WORKER * width_of(compute))
             for wave in waves:
-                for shards in shard_ranges(order, wave, most, _GAP):
+                for shards in shard_ranges(order, wave, _run_size(compute, len(wave)), _GAP):
                     run("build_shards", shards)
         due = tally.pending or not is_published(recipe, storage, plan, Ledger(storage, plan).states())
         if due and not run("publish").get_asset_materialization_events():
             raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")
         return tally.result(storage, time.perf_counter() - start)
+
+
+def _run_size(compute: Compute, shards: int) -> int:
+    # On Ray, each step starts its workers and loads their models anew.
+    if compute.kind == "ray" or shards <= _SHARDS_PER_RUN:
+        return shards
+    return max(_SHARDS_PER_RUN, _SHARDS_PER_WORKER * width_of(compute))
 
 
 def _output_tag(recipe: Recipe) -> str:

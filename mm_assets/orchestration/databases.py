@@ -6,11 +6,10 @@ folds the whole log into the database as it closes. That is most of the cost of 
 
 from __future__ import annotations
 
-import functools
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 
 import dagster as dg
 from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
@@ -18,8 +17,11 @@ from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
     SqliteEventLogStorage,
 )
 from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
-from sqlalchemy.engine import Connection, Engine, create_engine
+from sqlalchemy.engine import Connection, create_engine
 from sqlalchemy.pool import NullPool
+
+# The index, the run under way, and the file of the events that have no run.
+_OPEN_FILES = 3
 
 
 @contextmanager
@@ -34,33 +36,41 @@ def kept_open(instance: dg.DagsterInstance) -> Iterator[None]:
         yield
         return
     first_connect = events._connect
+    files: dict[str, _OpenFile] = {}
 
-    with ExitStack() as held:
-
-        @functools.cache
-        def engine_of(name: str) -> Engine:
-            def connect() -> sqlite3.Connection:
-                connection = sqlite3.connect(
-                    events.path_for_shard(name), SQLITE_BUSY_TIMEOUT_SECONDS, check_same_thread=False
-                )
-                connection.execute("PRAGMA synchronous=NORMAL")
-                return connection
-
-            # Only the last connection to close folds the log, so this idle one spares all the others.
-            held.enter_context(closing(connect())).execute("PRAGMA schema_version").close()
-            return create_engine("sqlite://", creator=connect, poolclass=NullPool)
-
-        @contextmanager
-        def connection_to(name: str) -> Iterator[Connection]:
-            if name not in events._initialized_dbs:
-                with first_connect(name):
-                    pass
-            with events._db_lock, engine_of(name).begin() as connection:
+    @contextmanager
+    def connection_to(name: str) -> Iterator[Connection]:
+        path = events.path_for_shard(name)
+        if name not in events._initialized_dbs:
+            with first_connect(name):
+                pass
+        with events._db_lock:
+            files[name] = files.pop(name) if name in files else _OpenFile(path)
+            if len(files) > _OPEN_FILES:
+                files.pop(next(iter(files))).idle.close()
+            with files[name].engine.begin() as connection:
                 yield connection
-            # The UI follows a run by watching this file, which a write to the log does not change.
-            if name != INDEX_SHARD_NAME:
-                os.utime(events.path_for_shard(name))
+        # The UI follows a run by watching this file, which a write to the log does not change.
+        if name != INDEX_SHARD_NAME:
+            os.utime(path)
 
-        events._connect = connection_to  # type: ignore[method-assign, assignment]
-        held.callback(delattr, events, "_connect")
+    events._connect = connection_to  # type: ignore[method-assign, assignment]
+    try:
         yield
+    finally:
+        del events._connect
+        for file in files.values():
+            file.idle.close()
+
+
+class _OpenFile:
+    def __init__(self, path: str) -> None:
+        def connect() -> sqlite3.Connection:
+            connection = sqlite3.connect(path, SQLITE_BUSY_TIMEOUT_SECONDS, check_same_thread=False)
+            connection.execute("PRAGMA synchronous=NORMAL")
+            return connection
+
+        self.engine = create_engine("sqlite://", creator=connect, poolclass=NullPool)
+        # Only the last connection to close folds the log, so this one spares all the others.
+        self.idle = connect()
+        self.idle.execute("PRAGMA schema_version").close()

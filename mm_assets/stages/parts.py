@@ -10,7 +10,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -99,6 +99,10 @@ class PartWriter:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        # Closing writes what is left. The part is given up anyway, so a failure must not hide the reason.
+        if self._writer is not None:
+            with suppress(Exception):
+                self._buffered.close()
         self._open.__exit__(*error)
 
     def add(self, entry: Entry) -> None:
@@ -118,6 +122,7 @@ class PartWriter:
         columns = [[entry[column] for entry in self._listed] for column in range(_DATA)]
         arrays = [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=False)]
         self._write([*arrays, pa.nulls(len(self._listed), pa.large_binary())], {"digest": digest_of(columns)}).close()
+        self._buffered.close()
         self._open.close()
         return self._stream.stored
 
@@ -125,8 +130,8 @@ class PartWriter:
         if self._writer is None:
             self._stream = self._open.enter_context(recording(self._storage, self._path))
             # Arrow writes a batch in eight pieces, and each would be a call back into Python.
-            buffered = self._open.enter_context(pa.output_stream(self._stream, buffer_size=_BUFFER_BYTES))
-            self._writer = pa.ipc.new_file(buffered, _SCHEMA)
+            self._buffered = pa.output_stream(self._stream, buffer_size=_BUFFER_BYTES)
+            self._writer = pa.ipc.new_file(self._buffered, _SCHEMA)
         self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA), custom_metadata=metadata)
         return self._writer
 

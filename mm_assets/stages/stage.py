@@ -91,6 +91,7 @@ class ShardRun:
     resources: ExitStack
     timings: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _parts: dict[str, Part] = field(default_factory=dict)
+    _gpu_seconds: float = 0.0
 
     def new_stem(self) -> str:
         return new_stem(folder_of(self.stage.name, self.shard.name))
@@ -132,6 +133,12 @@ class ShardRun:
             yield
         finally:
             self.timings[activity] += time.perf_counter() - start
+
+    def count_gpu_time(self, encoder: object) -> None:
+        """A GPU also encodes while the host writes, which waiting for it does not show."""
+        if seconds := getattr(encoder, "take_gpu_seconds", float)():
+            self._gpu_seconds += seconds
+            self.timings["encode"] = max(self.timings["encode"], self._gpu_seconds)
 
     def timed(self, activity: str, items: Iterable[T]) -> Iterator[T]:
         """`items`, with the time spent waiting for each put down to `activity`."""

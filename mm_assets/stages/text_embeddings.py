@@ -60,6 +60,7 @@ def _encode(run: ShardRun, texts: dict[str, str], used: dict[str, str]) -> Itera
             else:
                 data = result.states.astype("<f2").tobytes() + np.array(result.offsets, "<i4").tobytes()
                 yield Entry(names[number], {"shape": list(result.states.shape), "truncated": result.truncated}, data)
+    run.count_gpu_time(encoder)
 
 
 def _inputs(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mm_assets.encoders.models import VideoEncoder
-from mm_assets.encoders.results import DeviceEncoder, Frames, Latent, placement
+from mm_assets.encoders.results import DeviceEncoder, Frames, Latent, placement, works_ahead
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.media.decode import Clip
@@ -121,6 +121,7 @@ def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str], used:
         entry = Entry(item.name, meta, latent.bits.tobytes(), item.piece)
         yield from run.timed("preview", previewer.add(entry, clip, latent))
     yield from run.timed("preview", previewer.finish())
+    run.count_gpu_time(encoder)
 
 
 def _encoded(
@@ -131,7 +132,7 @@ def _encoded(
     def later(clips: list[Frames]) -> Callable[[], Iterable[Latent | BadSample]]:
         return lambda: encoder.encode(clips)
 
-    start = encoder.start if isinstance(encoder, DeviceEncoder) else later
+    start = encoder.start if works_ahead(encoder) else later
     before: Iterable[tuple[_Decoded, Latent | BadSample] | Entry] = ()
     for batch in batches:
         if isinstance(batch, Entry):

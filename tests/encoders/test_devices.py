@@ -109,3 +109,13 @@ def test_a_real_shortage_of_gpu_memory_halves_the_batch():
     for ours, theirs in zip(encoder.encode(clips), wrapped(Pooling()).encode(clips), strict=True):
         assert relative_error(ours.floats(), theirs.floats()) < 0.01
     assert encoder.batch_size((1, 16, 16)) <= 4
+
+
+@pytest.mark.gpu
+def test_queued_work_is_clocked_on_the_gpu_and_given_once():
+    resident = Resident(torch.nn.Identity(), devices.choose_device("cuda"))
+    with resident.clocked():
+        torch.cuda._sleep(1_000_000_000)
+    assert resident.take_gpu_seconds() == 0
+    torch.cuda.synchronize()
+    assert resident.take_gpu_seconds() > 0.1 and resident.take_gpu_seconds() == 0

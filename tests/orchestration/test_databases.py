@@ -24,10 +24,12 @@ def test_the_ui_follows_a_run_while_its_files_are_kept_open(instance_on_disk):
         assert ui.get_latest_materialization_event(dg.AssetKey("shard"))
 
 
-def test_no_file_stays_open_and_the_instance_goes_on(instance_on_disk):
+def test_few_files_are_open_however_many_runs_there_are_and_none_afterwards(instance_on_disk):
     with kept_open(instance_on_disk):
+        for _ in range(5):
+            instance_on_disk.report_engine_event("begun", instance_on_disk.add_run(dg.DagsterRun("job")))
         instance_on_disk.report_runless_asset_event(dg.AssetMaterialization("first"))
-        assert open_databases()
+        assert len({path for path in open_databases() if path.endswith(".db")}) == 3
     instance_on_disk.report_runless_asset_event(dg.AssetMaterialization("second"))
 
     assert not open_databases()

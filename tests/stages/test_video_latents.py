@@ -1,6 +1,7 @@
 """The stage around a torch encoder: a shortage of memory that passes, and working a batch ahead."""
 
 from mm_assets.cli.texts import build_text
+from mm_assets.encoders.devices import Resident
 from mm_assets.encoders.models import CustomVideoModel
 from mm_assets.recipe.model import VideoEncoderSettings
 from mm_assets.stages import video_latents
@@ -61,7 +62,36 @@ def test_a_batch_is_under_way_before_the_last_is_written_and_the_part_is_the_sam
     assert network.batches == [2, 2, 1, 1] and begun == [1, 1, 3, 3, 4, 4]
     ahead, metas = stored(project)
 
-    monkeypatch.setattr(video_latents, "DeviceEncoder", type(None))
+    monkeypatch.setattr(video_latents, "works_ahead", lambda encoder: False)
     project.set(output="one by one")
     project.build(models_with(network, 2))
     assert stored(project)[1] == metas and stored(project)[0].files["part"].sha256 == ahead.files["part"].sha256
+
+
+def test_a_wrapper_around_an_encoder_is_not_passed_by(tmp_path):
+    asked = []
+
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def load(self, identity):
+            return Wrapper(self.inner.load(identity))
+
+        def encode(self, clips):
+            asked.extend(clips)
+            return self.inner.encode(clips)
+
+    models = models_with(Pooling(), 2)
+    result = Project(tmp_path / "p", rows=4, **SETTINGS).build(models | {"video": Wrapper(models["video"])})
+    assert result.media_encoded == len(asked) == 4
+
+
+def test_work_that_a_gpu_did_while_the_host_wrote_counts_as_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(Resident, "take_gpu_seconds", lambda resident: 50.0)
+    project = Project(tmp_path / "p", rows=2, **SETTINGS | {"samples_per_shard": 2})
+    project.build(models_with(Pooling(), 2))
+    assert stored(project)[0].timings["encode"] == 50
