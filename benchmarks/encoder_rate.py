@@ -30,6 +30,11 @@ from mm_assets.training import open_dataset
 
 _ARCHITECTURES = {"Cosmos": diffusers.AutoencoderKLCosmos, "Wan": diffusers.AutoencoderKLWan}
 _TOLERANCE = {"fp32": 0.004, "bf16": 0.05}
+_ON_A_GPU = {"pictures": 2000, "clips": 100, "side": 256, "frames": 33}
+_ON_A_CPU = {
+    "Cosmos": {"pictures": 32, "clips": 16, "side": 256, "frames": 9},
+    "Wan": {"pictures": 16, "clips": 6, "side": 128, "frames": 5},
+}
 _ROUND_TRIPS, _ROWS_PER_ROUND_TRIP = 4, 500
 
 
@@ -75,7 +80,8 @@ def compare(
         shares.append(result.time["encode"] / started[-1])
         return result.seconds
 
-    sizes = [size for size in (1, 2, 4, 8, 16, 32) if size <= (len(media) if device.type == "cuda" else 2)]
+    largest = 64 if device.type == "cuda" else 8 if kind == "pictures" else 2
+    sizes = [size for size in (1, 2, 4, 8, 16, 32, 64) if size <= min(largest, len(media))]
     bare(1, 1)
     trials = {size: devices.if_it_fits(lambda size=size: bare(size, sizes[-1])) for size in sizes}
     best = min((size for size in sizes if trials[size]), key=trials.get)
@@ -96,19 +102,18 @@ def compare(
 
 def main() -> None:
     device = devices.choose_device("auto")
-    on_gpu = device.type == "cuda"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(_ARCHITECTURES), choices=list(_ARCHITECTURES))
-    parser.add_argument("--pictures", type=int, default=2000 if on_gpu else 16)
-    parser.add_argument("--clips", type=int, default=100 if on_gpu else 6)
-    parser.add_argument("--side", type=int, default=256 if on_gpu else 128)
-    parser.add_argument("--frames", type=int, default=33 if on_gpu else 9)
+    for setting in _ON_A_GPU:
+        parser.add_argument(f"--{setting}", type=int, help="by default, what suits the device and the model")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    given = {name: value for name, value in vars(options).items() if value is not None}
     for name in options.models:
-        for kind, media in (("pictures", photographs(options.pictures, (1024, 768))), ("clips", clips(options.clips))):
+        work = (_ON_A_GPU if device.type == "cuda" else _ON_A_CPU[name]) | given
+        for kind, media in (("pictures", photographs(work["pictures"], (1024, 768))), ("clips", clips(work["clips"]))):
             if media:
-                compare(name, kind, media, options.side, options.frames, device, options.repeats)
+                compare(name, kind, media, work["side"], work["frames"], device, options.repeats)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ in the `clip` task: the lightest real build, since it has no model.
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import shutil
 import statistics
@@ -99,6 +100,7 @@ def dagster(rows: int, repeats: int) -> None:
     shutil.rmtree(recipe.parent)
 
 
+@functools.cache
 def _million_and_a_tenth(rows: int) -> dict[int, Path]:
     # A new hard link changes its file's ctime, so the larger project's are all made first.
     recipes = {count: _project("million", count, _TINY, False, task="clip") for count in (rows, rows // 10)}
