@@ -62,8 +62,8 @@ def _encoding_seconds(recipe: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1600)
-    parser.add_argument("--shards", type=int, default=32)
+    parser.add_argument("--rows", type=int, default=640)
+    parser.add_argument("--shards", type=int, default=16)
     parser.add_argument("--words", type=int, nargs=2, default=(60, 180), help="of a caption: least and most")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
