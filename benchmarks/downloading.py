@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--urls", type=int, default=10_000)
     parser.add_argument("--sizes", nargs="+", default=["1024x768", "500x375"])
-    parser.add_argument("--threads", type=int, default=8, help="img2dataset's, in each process")
+    parser.add_argument("--threads", type=int, default=4, help="img2dataset's, in each process")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     for size in options.sizes:

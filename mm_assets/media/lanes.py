@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from mm_assets.errors import BadSample, BuildError
 from mm_assets.media.channel import TICK, Part, pack
-from mm_assets.media.worker import DONE, FAILED, ITEM, LOADED, STATUS, Worker
+from mm_assets.media.worker import DONE, FAILED, ITEM, LOADED, STATUS, Worker, seconds_queued
 
 _START_SECONDS = 300
 _START_ATTEMPTS = 3
@@ -82,7 +82,7 @@ class Lane:
         self.cpu_seconds = 0.0
         self.worker: Worker | None = None
         self._loaded: bytes | None = None
-        self._silence = 0.0
+        self._silence = self._queued_before = 0.0
         self._failed_starts = 0
         self.thread = threading.Thread(target=self._run, name="decode-lane", daemon=True)
         self.thread.start()
@@ -184,11 +184,15 @@ class Lane:
             raise _Unwanted
 
     def _on_silence(self) -> None:
-        """Only time spent listening counts: not a full budget, nor this process being busy or suspended."""
+        """Only time spent listening counts: not a full budget, this process being busy, or the worker having no core."""
         self._check_wanted()
+        assert self.worker
+        queued = seconds_queued(self.worker.process.pid) or 0.0
+        if not self._silence:
+            self._queued_before = queued
         self._silence += TICK
-        order = self.jobs[0].order
-        if self._silence > (order.seconds if self._loaded == order.function else _START_SECONDS):
+        order, spent = self.jobs[0].order, self._silence - max(queued - self._queued_before, 0)
+        if spent > (order.seconds if self._loaded == order.function else _START_SECONDS):
             raise _Overdue
 
     def _on_death(self, status: int) -> None:

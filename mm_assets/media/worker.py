@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from mm_assets.errors import BadSample
@@ -28,6 +29,7 @@ STATUS = struct.Struct("=Bd")
 """The first part of each message to the parent: its kind, and the CPU seconds spent since the last."""
 
 _PR_SET_PDEATHSIG = 1
+_NICENESS = 10
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from mm_assets.media.worker import serve; serve(*sys.argv[1:3])"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 # Without these glibc gives each picture's buffers back to the kernel, and pays page faults for the next.
@@ -91,6 +93,15 @@ class Worker:
         return -signal.SIGKILL
 
 
+def seconds_queued(pid: int) -> float | None:
+    """How long a process has waited for a core. None where the system does not say."""
+    try:
+        _, waited, turns = map(int, Path(f"/proc/{pid}/schedstat").read_text().split())
+    except (OSError, ValueError):
+        return None
+    return waited / 1e9 if turns else None
+
+
 def describe_function(function: Callable[..., Any]) -> bytes:
     """The function, with what a worker needs to find it and its files as the parent would."""
     return pickle.dumps((sys.path, os.getcwd(), pickle.dumps(function)))
@@ -100,6 +111,10 @@ def serve(numbers: str, preload: str) -> None:
     parent, job_ring, job_line, result_ring, result_line = map(int, numbers.split(","))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     die_with(parent)
+    # A thread of the parent that waits for a core keeps the GIL from all the others, the encoder's among them.
+    # Yielding is safe only where the wait can be kept out of `limits.decode_seconds`.
+    if seconds_queued(os.getpid()) is not None:
+        os.nice(_NICENESS)
     # Remarks on a file's metadata, which name no file and would break up the progress bar.
     warnings.filterwarnings("ignore", module=r"PIL\.")
     for descriptor in (job_ring, job_line, result_ring, result_line):

@@ -23,6 +23,10 @@ def follow(steps):
                 yield os.getpid()
             case "sleep":
                 time.sleep(given[0])
+            case "compute":
+                end = time.process_time() + given[0]
+                while time.process_time() < end:
+                    pass
             case "touch":
                 Path(given[0]).touch()
             case "hang":

@@ -16,6 +16,7 @@ from mm_assets.errors import BadSample, BuildError, UsageError
 from mm_assets.grid import Grid
 from mm_assets.media.decode import decode
 from mm_assets.media.pool import DecodePool, shared_pool
+from mm_assets.media.worker import seconds_queued
 from mm_assets.recipe.model import Limits, Media
 from tests.media.files import photo, saved
 from tests.media.jobs import follow, megabytes
@@ -112,6 +113,21 @@ def test_a_hang_costs_only_its_job(pool):
     assert results[2:] == [(number, number) for number in range(1, 6)]
     assert str(results[1][1]) == "unreadable: Decoding took longer than limits.decode_seconds (1)."
     eventually(partial(is_gone, results[0][1]))
+
+
+def test_a_worker_gives_way_to_other_processes_and_that_is_no_hang():
+    if seconds_queued(os.getpid()) is None:
+        pytest.skip("needs Linux's scheduler statistics")
+    with DecodePool(1, preload=()) as pool:
+        ((_, worker),) = pool.stream(follow, [[("pid",)]], LONG)
+        assert psutil.Process(worker).nice() == min(os.nice(0) + 10, 19)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+            try:
+                for pid in (worker, rival.pid):
+                    os.sched_setaffinity(pid, {min(os.sched_getaffinity(0))})
+                assert list(pool.stream(follow, [[("compute", 0.3), *give("done")]], seconds=1.5)) == [(0, "done")]
+            finally:
+                rival.kill()
 
 
 def test_a_job_that_crashes_twice_is_set_aside(pool):
