@@ -184,7 +184,7 @@ class Lane:
             raise _Unwanted
 
     def _on_silence(self) -> None:
-        """Only time spent listening counts: not a full budget, this process being busy, or the worker having no core."""
+        """Only time spent listening counts: not a full budget, a busy parent, or the worker's wait for a core."""
         self._check_wanted()
         assert self.worker
         queued = seconds_queued(self.worker.process.pid) or 0.0
