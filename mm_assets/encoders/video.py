@@ -28,8 +28,8 @@ from mm_assets.recipe.model import VideoEncoderSettings
 _LARGEST_BATCH = 64
 # On CUDA, torch 2.6 and 2.7 refuse an attention over a larger batch.
 _LARGEST_ATTENTION_BATCH = 65_535
-# A CPU gains from a batch only while the pictures are small.
-_CPU_PIXELS, _CPU_BATCH = 2**18, 16
+# A CPU gains from a batch only while the pictures are small, and loses once the activations are large.
+_CPU_PIXELS, _CPU_VALUES, _CPU_BATCH = 2**18, 2**27, 16
 # `auto` takes bf16 only if a trial picture's latent stays this near to fp32's, by relative error.
 BF16_TOLERANCE = 0.03
 
@@ -91,7 +91,8 @@ class BatchedVideoEncoder:
             if room := devices.memory(self._network.device):
                 size = min(_LARGEST_BATCH, devices.power_of_two(0.7 * room[0] / _bytes(self._network, shape)))
             else:
-                size = min(_CPU_BATCH, devices.power_of_two(_CPU_PIXELS / math.prod(shape)))
+                values = max(self._network.module.working_values(shape), 1)
+                size = min(_CPU_BATCH, devices.power_of_two(min(_CPU_PIXELS / math.prod(shape), _CPU_VALUES / values)))
             if self._network.module.attends_in_time:
                 cells = math.prod(self.grid.latent_shape(*shape)[2:])
                 size = min(size, devices.power_of_two(_LARGEST_ATTENTION_BATCH / cells))

@@ -171,6 +171,12 @@ def test_a_trace_s_own_leave_to_use_tf32_is_withdrawn_in_fp32(zoo):
     assert allowed == {False}
 
 
+def test_a_cpu_takes_wans_clips_one_at_a_time_and_its_pictures_together(zoo):
+    encoder = loaded(video_model(zoo, "wan", precision="fp32"))
+    encoder._network.module.vae.register_to_config(base_dim=96)  # Wan 2.1's width, for the estimate alone.
+    assert [encoder.batch_size((frames, 128, 128)) for frames in (1, 5)] == [8, 1]
+
+
 @pytest.mark.parametrize(("name", "sizes"), [(COSMOS_JIT, [64, 32, 8]), ("cosmos4", [64, 32, 8]), ("kl", [64] * 3)])
 def test_cosmos_s_automatic_batch_keeps_its_attention_within_what_torch_2_6_takes(zoo, monkeypatch, name, sizes):
     encoder = loaded(video_model(zoo, name, precision="fp32"))
