@@ -19,10 +19,10 @@ import numpy as np
 from PIL import Image
 
 from mm_assets.recipe import make_recipe
-from mm_assets.shards.layouts import conversation_sample, diffusion_sample, picture_sample
-from mm_assets.shards.sample import Origin, StoredText
-from mm_assets.shards.tensors import floats_to_bfloat16
-from mm_assets.shards.version import write_version
+from mm_assets.shards.fields import add_conversation, add_latent, add_origin, add_picture, add_texts
+from mm_assets.shards.sample import Sample, StoredText
+from mm_assets.shards.tensors import dump_tensors, floats_to_bfloat16
+from mm_assets.shards.version import EMPTY_PROMPT, write_version
 from mm_assets.shards.writing import write_shard
 from mm_assets.storage import open_storage
 
@@ -38,6 +38,7 @@ class Row:
     split: str = "train"
     captions: list[str] | None = None  # by default ["caption of KEY"]
     kept: dict = field(default_factory=dict)
+    tensors: dict = field(default_factory=dict)  # arrays by name, as columns make them
     # diffusion
     shape: tuple[int, int, int, int] = (16, 1, 4, 4)
     latent: np.ndarray | None = None  # floats [C, T, H, W], in place of `shape`
@@ -107,6 +108,10 @@ def publish(
     types = {column: "float" for row in rows for column in row.kept}
     types |= {column: type(value).__name__ for row in rows for column, value in row.kept.items() if value is not None}
     several = any(len(row.captions or ()) > 1 for row in rows)
+    layout = layout if task == "diffusion" else "plain"
+    tensors = {"text": "float16", "latent": "bfloat16"} if task == "diffusion" else {}
+    tensors |= {name: array.dtype.name for row in rows[:1] for name, array in row.tensors.items()}
+    empty = {EMPTY_PROMPT: dump_tensors({"text": text_of("", 1, text_width)})}
 
     storage = open_storage(out)
     shards = []
@@ -114,9 +119,9 @@ def publish(
         members = [row for row in rows if row.split == split]
         for number, first in enumerate(range(0, len(members), samples_per_shard)):
             part = members[first : first + samples_per_shard]
-            samples = (make_sample(row, task, layout, text_width, several) for row in part)
+            samples = (make_sample(row, task, text_width, several) for row in part)
             stem = f"work/packed/{uuid.uuid4().hex}"
-            shards.append(write_shard(storage, stem, f"{split}-{number:05}.tar", split, samples, types))
+            shards.append(write_shard(storage, stem, f"{split}-{number:05}.tar", split, samples, types, layout))
     version = (storage.current() or 0) + 1
     with storage.staging(f"versions/{version}") as folder:
         write_version(
@@ -125,27 +130,33 @@ def publish(
             version=version,
             fingerprint=hashlib.sha256("".join(shard.tar.sha256 for shard in shards).encode()).hexdigest(),
             recipe=make_recipe(settings, Path.cwd()),
+            layout=layout,
             models={},
             shards=shards,
             rejects=rejects,
             rows=sum(shard.rows for shard in shards) + len(rejects),
-            empty_prompt=text_of("", 1, text_width) if task == "diffusion" and empty_prompt else None,
+            tensors=tensors,
+            files=empty if task == "diffusion" and empty_prompt else {},
         )
     storage.set_current(version)
     return storage.url(f"versions/{version}")
 
 
-def make_sample(row, task="diffusion", layout="nemo", text_width=TEXT_WIDTH, several_captions=False):
+def make_sample(row, task="diffusion", text_width=TEXT_WIDTH, several_captions=False):
     digest = hashlib.sha256(row.key.encode()).hexdigest()
-    origin = Origin(row.key, f"{row.key}.jpg", digest, digest[:32], 640, 480, row.kept)
+    sample = Sample(row.key, kept=row.kept, tensors=dict(row.tensors))
+    add_origin(sample, f"{row.key}.jpg", digest)
+    made = {"result": digest[:32], "source": (640, 480)}
     captions = row.captions or [f"caption of {row.key}"]
     if task == "conversation":
-        return conversation_sample(origin, row.conversation or chat(captions[0], f"answer to {row.key}"), row.media)
+        add_conversation(sample, row.conversation or chat(captions[0], f"answer to {row.key}"), row.media, **made)
+        return sample
     if task != "diffusion":
         jpeg = encoded(row.picture or picture_of(row.key))
         size = Image.open(io.BytesIO(jpeg)).size
         hint = encoded(row.hint or picture_of(f"hint {row.key}", size), "PNG") if task == "control" else None
-        return picture_sample(origin, captions, jpeg, hint, width=size[0], height=size[1])
+        add_picture(sample, captions, jpeg, hint, width=size[0], height=size[1], **made)
+        return sample
     latent = latent_of(row.key, row.shape) if row.latent is None else row.latent
     _, frames, height, width = latent.shape
     texts = []
@@ -153,19 +164,19 @@ def make_sample(row, task="diffusion", layout="nemo", text_width=TEXT_WIDTH, sev
         states = text_of(caption, row.tokens, text_width)
         offsets = [(n, n + 1) for n in range(len(states) - 1)] + [(0, 0)]
         texts.append(StoredText(caption, states, row.truncated, offsets))
-    return diffusion_sample(
-        layout,
-        origin,
-        row.clip,
+    add_texts(sample, texts, several_captions)
+    add_latent(
+        sample,
         floats_to_bfloat16(latent),
-        texts,
+        clip=row.clip,
         width=8 * width,
         height=8 * height,
         num_frames=4 * frames - 3,
         framerate=row.framerate if frames > 1 else 1.0,
         start=float(row.clip),
-        several_captions=several_captions,
+        **made,
     )
+    return sample
 
 
 def _random(text):

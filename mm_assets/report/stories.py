@@ -10,7 +10,7 @@ from mm_assets.report.keys import nearest_keys, rows_with
 from mm_assets.report.page import REPORT, model_name
 from mm_assets.report.rejects import ADVICE, set_aside
 from mm_assets.report.tables import Table
-from mm_assets.shards.columns import index_types
+from mm_assets.shards.columns import INDEX_TYPES
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import DiffusionSample, read_diffusion
 from mm_assets.shards.tensors import bfloat16_to_floats
@@ -82,7 +82,7 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
         "sha256": first["media_digest"],
         "width": first["source_width"],
         "height": first["source_height"],
-        "columns": {name: _finite(value) for name, value in first.items() if name not in index_types(manifest.task)},
+        "columns": {name: _finite(value) for name, value in first.items() if name not in INDEX_TYPES},
     }
     told["samples"] = [{name: row[name] for name in _OF_SAMPLE if name in row} for row in rows]
     files = members_of(dataset, told, first)

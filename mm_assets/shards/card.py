@@ -8,38 +8,42 @@ from typing import Any
 
 import yaml
 
+from mm_assets.shards.layouts import MORE_TENSORS
 from mm_assets.shards.manifest import Manifest
 
 _DTYPES = {bool: "bool", int: "int64", float: "float64", str: "string"}
 _PICTURES = ("jpg", "png", "webp", "gif", "bmp", "tiff")
-_MEMBERS = {
+_LATENT_MEMBERS = {
     "nemo": "`NAME..pth` (bf16 latent, `[C, T, H, W]`), `NAME..pickle` (fp16 text embedding) and `NAME..json`",
     "plain": "`NAME.safetensors` (bf16 `latent`, `[C, T, H, W]`, and fp16 `text`, `[L, D]`) and `NAME.json`",
-    "clip": "`NAME.jpg`, `NAME.txt` and `NAME.json`",
-    "control": "`NAME.jpg`, its hint `NAME.png`, `NAME.txt` and `NAME.json`",
-    "conversation": "`NAME.json`, which holds the conversation, and its media as `NAME.0.jpg`, `NAME.1.mp4` and so on",
 }
 
 
-def dataset_card(manifest: Manifest, features: Sequence[Mapping[str, Any]] = ()) -> str:
+def dataset_card(manifest: Manifest, info: Mapping[str, Any], suffixes: Sequence[str]) -> str:
+    """`info` is one sample's JSON, and `suffixes` are those of all the media of conversations."""
     data_files = [{"split": split, "path": f"{split}-*.tar"} for split in manifest.splits]
     front: dict[str, Any] = {
         "pretty_name": manifest.name,
         "tags": ["webdataset", "mm-assets"],
         "configs": [{"config_name": "default", "data_files": data_files}],
     }
-    if features:
-        front["dataset_info"] = {"features": list(features)}
-    members = _MEMBERS[manifest.layout if manifest.task == "diffusion" else manifest.task]
+    if "conversation" in info:
+        members = [*suffixes, MORE_TENSORS] if manifest.more_tensors else suffixes
+        front["dataset_info"] = {"features": _conversation_features(info, members)}
     sections = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {manifest.name}",
         f"Version {manifest.version} of a `{manifest.task}` dataset in WebDataset shards, built by mm-assets. "
         f"Of the source's {manifest.rows:,} rows, {manifest.packed:,} are packed and {manifest.rejected:,} set aside.",
         _table("split", "samples", manifest.splits),
-        f"A sample is {members}. `index.parquet` lists the samples, and `manifest.json` has each file's SHA-256.",
+        f"A sample is {_members(manifest, info)}. "
+        "`index.parquet` lists the samples, and `manifest.json` has each file's SHA-256.",
         '```python\nfrom mm_assets.training import open_dataset\n\nsamples = open_dataset("path/to/this/folder")\n```',
     ]
+    if manifest.more_tensors:
+        tensors = ", ".join(f"`{name}` ({dtype})" for name, dtype in manifest.more_tensors.items())
+        member = f"NAME{'..' if manifest.layout == 'nemo' else '.'}{MORE_TENSORS}"
+        sections.append(f"Each sample also has `{member}`, which holds {tensors}.")
     if manifest.longest_sequence:
         sections.append(
             f"The longest sequence has {manifest.longest_sequence:,} tokens at patches of 2×2×1. "
@@ -54,8 +58,16 @@ def dataset_card(manifest: Manifest, features: Sequence[Mapping[str, Any]] = ())
     return "\n\n".join(sections) + "\n"
 
 
-def conversation_features(info: Mapping[str, Any], suffixes: Sequence[str]) -> list[dict[str, Any]]:
-    """The columns of a conversation dataset, from one sample's JSON and the suffixes of all media.
+def _members(manifest: Manifest, info: Mapping[str, Any]) -> str:
+    if manifest.has_latents:
+        return _LATENT_MEMBERS[manifest.layout]
+    if "conversation" in info:
+        return "`NAME.json`, which holds the conversation, and its media as `NAME.0.jpg`, `NAME.1.mp4` and so on"
+    return f"`NAME.jpg`, {'its hint `NAME.png`, ' if manifest.has_hints else ''}`NAME.txt` and `NAME.json`"
+
+
+def _conversation_features(info: Mapping[str, Any], suffixes: Sequence[str]) -> list[dict[str, Any]]:
+    """The columns of a conversation dataset, from one sample's JSON and the suffixes of all other members.
 
     `datasets` would guess them from the first five samples, which fails where these differ in their media.
     """

@@ -1,4 +1,4 @@
-"""The columns of `index.parquet` and `rejects.parquet`."""
+"""The columns of `index.parquet` and `rejects.parquet`, and the fields of a sample's JSON."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import pyarrow as pa
 
-_EVERY_TASK = {
+COMMON_TYPES = {
     "key": pa.string(),
     "member": pa.string(),
     "split": pa.string(),
@@ -23,38 +23,50 @@ _EVERY_TASK = {
     "width": pa.int32(),
     "height": pa.int32(),
 }
-_BY_TASK = {
-    "diffusion": {
-        "num_frames": pa.int32(),
-        "framerate": pa.float64(),
-        "start": pa.float64(),
-        "latent_shape": pa.list_(pa.int32()),
-        "num_tokens": pa.int32(),
-        "truncated": pa.bool_(),
-        "caption_tokens": pa.list_(pa.int32()),
-        "caption_truncated": pa.list_(pa.bool_()),
-    },
-    "conversation": {"files": pa.list_(pa.string())},
+LATENT_TYPES = {
+    "num_frames": pa.int32(),
+    "framerate": pa.float64(),
+    "start": pa.float64(),
+    "latent_shape": pa.list_(pa.int32()),
+    "num_tokens": pa.int32(),
+    "truncated": pa.bool_(),
+    "caption_tokens": pa.list_(pa.int32()),
+    "caption_truncated": pa.list_(pa.bool_()),
 }
-INDEX_TYPES = _EVERY_TASK | {name: kind for columns in _BY_TASK.values() for name, kind in columns.items()}
+INDEX_TYPES = COMMON_TYPES | LATENT_TYPES | {"files": pa.list_(pa.string())}
 KEPT_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "str": pa.string()}
 REJECTS = pa.schema({"key": pa.string(), "row": pa.int64(), "reason": pa.string(), "detail": pa.string()})
 
-_ONLY_IN_JSON = ("image_width", "image_height", "token_offsets", "captions", "caption_offsets", "conversation")
-
-
-def index_types(task: str | None) -> dict[str, pa.DataType]:
-    """A task's own columns; without a task, those that all have."""
-    return _EVERY_TASK | _BY_TASK.get(task or "", {})
+# In the order in which they are written, after the key, caption and clip and before the kept columns.
+JSON_FIELDS = (
+    "width",
+    "height",
+    "num_frames",
+    "framerate",
+    "start",
+    "num_tokens",
+    "truncated",
+    "image_width",
+    "image_height",
+    "aesthetic_score",
+    "token_offsets",
+    "caption_tokens",
+    "caption_truncated",
+    "captions",
+    "caption_offsets",
+    "conversation",
+    "files",
+)
+# The aesthetic score is a kept column itself.
+OWN_NAMES = {*INDEX_TYPES, *JSON_FIELDS} - {"aesthetic_score"}
 
 
 def kept_names(columns: Collection[str]) -> dict[str, str]:
     """What each kept column is published as: `source_` goes before a name that any task uses itself."""
-    ours = {*INDEX_TYPES, *_ONLY_IN_JSON}
     names: dict[str, str] = {}
     for column in columns:
         name = column
-        while name in ours or name in names.values() or (name != column and name in columns):
+        while name in OWN_NAMES or name in names.values() or (name != column and name in columns):
             name = f"source_{name}"
         names[column] = name
     return names

@@ -1,10 +1,10 @@
-"""Which members and JSON fields a sample of each task has."""
+"""Which members hold a sample's tensors, in each layout."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,113 +12,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mm_assets.shards.pickles import dump_bfloat16, dump_halves, load_bfloat16, load_pickle
-from mm_assets.shards.sample import Origin, Sample, StoredText
-from mm_assets.shards.tensors import bfloat16_to_floats, dump_tensors, floats_to_bfloat16, load_tensors
+from mm_assets.shards.sample import Sample
+from mm_assets.shards.tensors import BFLOAT16, bfloat16_to_floats, dump_tensors, floats_to_bfloat16, load_tensors
 
 MAX_MAGNITUDE = 1e3
+# What the encoders make. Trainers look for these in members that each layout fixes.
+ENCODED = ("latent", "text", "more_texts")
+# The member with all other tensors.
+MORE_TENSORS = "more_tensors.safetensors"
 
 Bits = NDArray[np.uint16]
 Halves = NDArray[np.float16]
+Tensors = Mapping[str, NDArray[Any]]
 
 
-def _nemo_files(latent: Bits, text: Halves, more_texts: Halves | None) -> dict[str, bytes]:
-    files = {".pth": dump_bfloat16(latent), ".pickle": dump_halves(text if latent.shape[1] == 1 else text[None])}
-    return files if more_texts is None else files | {".more_texts.pickle": dump_halves(more_texts)}
+def _nemo_members(encoded: Tensors) -> dict[str, bytes]:
+    latent, text = encoded["latent"].view(np.uint16), encoded["text"]
+    members = {"pth": dump_bfloat16(latent), "pickle": dump_halves(text if latent.shape[1] == 1 else text[None])}
+    return members | ({"more_texts.pickle": dump_halves(encoded["more_texts"])} if "more_texts" in encoded else {})
 
 
-def _plain_files(latent: Bits, text: Halves, more_texts: Halves | None) -> dict[str, bytes]:
-    more = {} if more_texts is None else {"more_texts": more_texts}
-    return {"safetensors": dump_tensors({"latent": latent, "text": text, **more})}
+def _plain_members(encoded: Tensors) -> dict[str, bytes]:
+    return {"safetensors": dump_tensors(encoded)}
 
 
-# Each layout's tensor members, and the suffix of its JSON.
-LAYOUTS: dict[str, tuple[Callable[[Bits, Halves, Halves | None], dict[str, bytes]], str]] = {
-    "nemo": (_nemo_files, ".json"),
-    "plain": (_plain_files, "json"),
+# Each layout's members for the encoded tensors, and the dots between a sample's name and a suffix.
+_LAYOUTS: dict[str, tuple[Callable[[Tensors], dict[str, bytes]], str]] = {
+    "nemo": (_nemo_members, ".."),
+    "plain": (_plain_members, "."),
 }
 
 
-def diffusion_sample(
-    layout: str,
-    origin: Origin,
-    clip: int,
-    latent: Bits,
-    texts: Sequence[StoredText],
-    *,
-    width: int,
-    height: int,
-    num_frames: int,
-    framerate: float,
-    start: float,
-    several_captions: bool,
-) -> Sample:
-    """`latent` holds bf16 bit patterns, `[C, T, H, W]`.
-
-    `several_captions` is a fact of the whole dataset, so that all its samples have the same members and fields.
-    """
-    if len(texts) > 1 and not several_captions:
-        raise ValueError(f"{origin.key!r} has {len(texts)} captions in a dataset that was declared to have one a row.")
-    first = texts[0]
-    states = [text.states.astype(np.float16, copy=False) for text in texts]
-    shared = {
-        "width": width,
-        "height": height,
-        "num_frames": num_frames,
-        "framerate": float(framerate),
-        "start": float(start),
-        "num_tokens": len(first.states),
-        "truncated": bool(first.truncated),
-    }
-    by_caption = {
-        "caption_tokens": [len(text.states) for text in texts],
-        "caption_truncated": [bool(text.truncated) for text in texts],
-    }
-    info = shared | {
-        "image_width": width,
-        "image_height": height,
-        "aesthetic_score": as_score(origin.kept.get("aesthetic_score")),
-        "token_offsets": first.offsets,
-    }
-    more_texts = None
-    if several_captions:
-        more_texts = np.concatenate([states[0][:0], *states[1:]])
-        info |= by_caption
-        info |= {"captions": [text.caption for text in texts], "caption_offsets": [text.offsets for text in texts]}
-    make_files, json_suffix = LAYOUTS[layout]
-    facts = _origin_facts(origin) | shared | by_caption | {"latent_shape": list(latent.shape)}
-    files = make_files(latent, states[0], more_texts)
-    return Sample(origin.key, clip, first.caption, files, json_suffix, info, facts, origin.kept)
-
-
-def picture_sample(
-    origin: Origin, captions: Sequence[str], jpeg: bytes, hint: bytes | None, *, width: int, height: int
-) -> Sample:
-    """A sample of the `clip` task, or with a PNG `hint` of the `control` task."""
-    files = {"jpg": jpeg, "txt": captions[0].encode()}
-    if hint is not None:
-        files["png"] = hint
-    size = {"width": width, "height": height}
-    info = size | {"captions": list(captions)}
-    return Sample(origin.key, 0, captions[0], files, "json", info, _origin_facts(origin) | size, origin.kept)
-
-
-def conversation_sample(origin: Origin, conversation: dict[str, Any], media: Sequence[tuple[str, bytes]]) -> Sample:
-    """`media` holds each file's extension and content, in the order of the placeholders."""
-    files = {f"{number}.{extension.lower()}": content for number, (extension, content) in enumerate(media)}
-    caption = conversation["turns"][0]["text"]
-    info = {"conversation": conversation, "files": list(files)}
-    facts = _origin_facts(origin) | {"width": origin.source_width, "height": origin.source_height, "files": list(files)}
-    return Sample(origin.key, 0, caption, files, "json", info, facts, origin.kept)
-
-
-def _origin_facts(origin: Origin) -> dict[str, Any]:
-    return {
-        "media": origin.media,
-        "media_digest": origin.media_digest,
-        "media_fingerprint": origin.media_fingerprint,
-        "source_width": origin.source_width,
-        "source_height": origin.source_height,
-    }
+def sample_members(sample: Sample, info: bytes, layout: str) -> dict[str, bytes]:
+    """Each member's content, in the tar's order, by what follows the sample's name: `.jpg`, `..pth`."""
+    encoded_members, dots = _LAYOUTS[layout]
+    members, more = dict(sample.files), dict(sample.tensors)
+    if "latent" in more and more["latent"].dtype == BFLOAT16:
+        members |= encoded_members({name: more.pop(name) for name in ENCODED if name in more})
+    if more:
+        # With the widest types first, every tensor is aligned.
+        members[MORE_TENSORS] = dump_tensors(dict(sorted(more.items(), key=lambda item: (-item[1].itemsize, item[0]))))
+    return {dots + suffix: content for suffix, content in (members | {"json": info}).items()}
 
 
 def as_score(value: Any) -> float:
@@ -158,8 +92,10 @@ def read_diffusion(files: Mapping[str, bytes]) -> DiffusionSample:
         found := load_tensors(files["safetensors"])
     ):
         latent, text, more = found["latent"], found["text"], found.get("more_texts")
-        latent = latent if latent.dtype == np.uint16 else floats_to_bfloat16(latent)
-        text = bfloat16_to_floats(text) if text.dtype == np.uint16 else text
+        if not all(array.dtype == BFLOAT16 or array.dtype.kind == "f" for array in (latent, text)):
+            raise NotDiffusion("its latent or text embedding does not hold floating-point numbers")
+        latent = latent.view(np.uint16) if latent.dtype == BFLOAT16 else floats_to_bfloat16(latent)
+        text = bfloat16_to_floats(text.view(np.uint16)) if text.dtype == BFLOAT16 else text
     else:
         raise NotDiffusion(f"it has no latent and text embedding, only {', '.join(sorted(files))}")
     info = json.loads(files.get("json", b"{}"))

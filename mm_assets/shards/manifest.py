@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mm_assets.errors import DatasetError
 from mm_assets.recipe.model import Layout, Task
+from mm_assets.shards.layouts import ENCODED
 from mm_assets.storage import Storage
 
 FORMAT_VERSION = 1
@@ -39,6 +40,8 @@ class Manifest(BaseModel):
     layout: Layout
     recipe: dict[str, Any]
     models: dict[str, dict[str, Any]]
+    tensors: dict[str, str]
+    """The dtype of each tensor that every sample has. `text` stands for the embeddings of all its captions."""
     rows: int
     packed: int
     rejected: int
@@ -52,6 +55,29 @@ class Manifest(BaseModel):
     files: dict[FileName, str]
     """SHA-256 of every other file but the report."""
     extra: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _list_tensors(cls, data: Any) -> Any:
+        """A manifest without `tensors` is of a dataset that has a latent and a text embedding, or no tensor."""
+        if not isinstance(data, dict) or "tensors" in data:
+            return data
+        return data | {"tensors": {"text": "float16", "latent": "bfloat16"} if data.get("longest_sequence") else {}}
+
+    @property
+    def has_latents(self) -> bool:
+        """Where there is no encoder, a column may be named `latent`; but no column is bf16."""
+        return self.tensors.get("latent") == "bfloat16"
+
+    @property
+    def more_tensors(self) -> dict[str, str]:
+        """The tensors in the member `MORE_TENSORS`."""
+        return {name: dtype for name, dtype in self.tensors.items() if not (self.has_latents and name in ENCODED)}
+
+    @property
+    def has_hints(self) -> bool:
+        source = self.recipe.get("source")
+        return isinstance(source, dict) and bool(source.get("hint"))
 
     @property
     def splits(self) -> dict[str, int]:

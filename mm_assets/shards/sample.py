@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,32 +16,23 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9]+")
 @dataclass
 class Sample:
     key: str
-    clip: int
+    clip: int = 0
     """0, or the window's number where a row gives several samples."""
-    caption: str
-    files: dict[str, bytes]
-    """Content by suffix, which is what follows the name and one dot: `jpg`, or `.pth` for two dots. Not the JSON."""
-    json_suffix: str
-    info: dict[str, Any]
+    caption: str = ""
+    info: dict[str, Any] = field(default_factory=dict)
     """The JSON's fields, apart from the key, caption, clip and kept columns."""
-    facts: dict[str, Any]
+    facts: dict[str, Any] = field(default_factory=dict)
     """The index's columns, apart from those and the sample's place."""
-    kept: dict[str, Any]
-    """The source's kept columns. None is a null."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The media members by suffix, such as `jpg`."""
+    tensors: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """By name. The layout decides which members hold them."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """The kept columns. None is a null."""
 
-
-@dataclass(frozen=True)
-class Origin:
-    """The row that a sample comes from."""
-
-    key: str
-    media: str
-    """The public name of the source file."""
-    media_digest: str
-    media_fingerprint: str
-    source_width: int
-    source_height: int
-    kept: dict[str, Any]
+    def copy(self) -> Sample:
+        """A sample with dicts of its own, which hold the same values."""
+        return Sample(**{name: dict(value) if isinstance(value, dict) else value for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)

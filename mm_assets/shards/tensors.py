@@ -1,6 +1,6 @@
 """safetensors files, and bf16, with numpy alone.
 
-numpy has no bf16, so the safetensors library needs torch for a latent. Here uint16 arrays hold its bit patterns.
+numpy has no bf16, so the safetensors library needs torch for a latent. Here `BFLOAT16` stands in for it.
 """
 
 from __future__ import annotations
@@ -13,18 +13,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_DTYPES: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+# bf16 bit patterns, as a type that differs from uint16. `view` turns one into the other.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+
+_CODES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_DTYPES = {code: BFLOAT16 if code == "BF16" else np.dtype(name).newbyteorder("<") for name, code in _CODES.items()}
+
+
+def dtype_name(array: NDArray[Any]) -> str:
+    """The name that the manifest gives to an array's type."""
+    return "bfloat16" if array.dtype == BFLOAT16 else array.dtype.name
 
 
 def dump_tensors(tensors: Mapping[str, NDArray[Any]]) -> bytes:
-    header, position = {}, 0
+    header, contents, position = {}, [], 0
     for name, array in tensors.items():
+        if (code := _CODES.get(dtype_name(array))) is None:
+            raise ValueError(f"The tensor {name!r} is {array.dtype}. These types can be stored: {', '.join(_CODES)}.")
         span = [position, position := position + array.nbytes]
-        header[name] = {"dtype": _NAMES[array.dtype], "shape": array.shape, "data_offsets": span}
+        header[name] = {"dtype": code, "shape": array.shape, "data_offsets": span}
+        contents.append(array.astype(_DTYPES[code], copy=False).tobytes())
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return b"".join((struct.pack("<Q", len(text)), text, *(array.tobytes() for array in tensors.values())))
+    return b"".join((struct.pack("<Q", len(text)), text, *contents))
 
 
 def load_tensors(data: bytes) -> dict[str, NDArray[Any]]:

@@ -15,15 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import yaml
-from numpy.typing import NDArray
 
 from mm_assets.errors import BuildError
 from mm_assets.recipe import Recipe
-from mm_assets.shards.card import conversation_features, dataset_card
-from mm_assets.shards.columns import REJECTS, index_types
+from mm_assets.recipe.model import Layout
+from mm_assets.shards.card import dataset_card
+from mm_assets.shards.columns import COMMON_TYPES, LATENT_TYPES, REJECTS
 from mm_assets.shards.manifest import MANIFEST, Manifest, ShardEntry
 from mm_assets.shards.tar import sample_files
-from mm_assets.shards.tensors import dump_tensors
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, recording, store
 
@@ -66,15 +65,17 @@ def write_version(
     version: int,
     fingerprint: str,
     recipe: Recipe,
+    layout: Layout,
     models: Mapping[str, Mapping[str, Any]],
     shards: Sequence[WrittenShard],
     rejects: Iterable[Reject],
     rows: int,
-    empty_prompt: NDArray[Any] | None,
-    extra: Mapping[str, Any] = {},
+    tensors: Mapping[str, str],
+    files: Mapping[str, bytes],
 ) -> Manifest:
-    """Fill the staging `folder`, the manifest last. `empty_prompt` is `[L, D]`.
+    """Fill the staging `folder`, the manifest last.
 
+    `tensors` has the dtype of each of a sample's tensors. `files` are further small files, such as `EMPTY_PROMPT`.
     Shards without samples are left out, because Energon and `datasets` fail on them.
     """
     shards = sorted((shard for shard in shards if shard.samples), key=lambda shard: (len(shard.name), shard.name))
@@ -83,12 +84,12 @@ def write_version(
     # On object storage each link is a request.
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: storage.link(sources[name].path, f"{folder}/{name}"), sources))
-    files = {f"{shard.name}.idx": shard.idx.sha256 for shard in shards}
+    digests = {f"{shard.name}.idx": shard.idx.sha256 for shard in shards}
 
     totals, reasons = IndexTotals(), Counter[str]()
-    no_rows = pa.schema(index_types(recipe.task))
-    files[INDEX] = _write_table(storage, f"{folder}/{INDEX}", _index_parts(storage, shards, totals), no_rows)
-    files[REJECTS_FILE] = _write_table(storage, f"{folder}/{REJECTS_FILE}", _reject_parts(rejects, reasons), REJECTS)
+    no_rows = pa.schema(COMMON_TYPES | (LATENT_TYPES if "latent" in tensors else {}))
+    digests[INDEX] = _write_table(storage, f"{folder}/{INDEX}", _index_parts(storage, shards, totals), no_rows)
+    digests[REJECTS_FILE] = _write_table(storage, f"{folder}/{REJECTS_FILE}", _reject_parts(rejects, reasons), REJECTS)
     packed, rejected = sum(shard.rows for shard in shards), reasons.total()
     if rows != packed + rejected:
         raise BuildError(
@@ -104,9 +105,10 @@ def write_version(
         fingerprint=fingerprint,
         name=recipe.name,
         task=recipe.task,
-        layout=recipe.layout if recipe.task == "diffusion" else "plain",
+        layout=layout,
         recipe=recipe.public(),
         models=json.loads(json.dumps(dict(models))),
+        tensors=dict(tensors),
         rows=rows,
         packed=packed,
         rejected=rejected,
@@ -116,17 +118,13 @@ def write_version(
         longest_sequence=totals.longest_sequence,
         shards=entries,
         files={},
-        extra=dict(extra),
     )
-    features = []
-    if recipe.task == "conversation" and shards:
-        features = conversation_features(_first_json(storage, shards[0]), sorted(totals.suffixes))
+    first = _first_json(storage, shards[0]) if shards else {}
     small = {name: yaml.safe_dump(data, sort_keys=False).encode() for name, data in energon_metadata(entries).items()}
-    small["README.md"] = dataset_card(manifest, features).encode()
-    if empty_prompt is not None:
-        small[EMPTY_PROMPT] = dump_tensors({"text": empty_prompt.astype(np.float16)})
-    files |= {name: store(storage, f"{folder}/{name}", content).sha256 for name, content in small.items()}
-    manifest = manifest.model_copy(update={"files": dict(sorted(files.items()))})
+    small["README.md"] = dataset_card(manifest, first, sorted(totals.suffixes)).encode()
+    small |= files
+    digests |= {name: store(storage, f"{folder}/{name}", content).sha256 for name, content in small.items()}
+    manifest = manifest.model_copy(update={"files": dict(sorted(digests.items()))})
     storage.write(f"{folder}/{MANIFEST}", manifest.model_dump_json(indent=1).encode() + b"\n")
     return manifest
 

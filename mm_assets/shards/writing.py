@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 
 from mm_assets.errors import DatasetError
 from mm_assets.shards import tar
-from mm_assets.shards.columns import INDEX_TYPES, KEPT_TYPES, index_types, kept_names
+from mm_assets.shards.columns import COMMON_TYPES, INDEX_TYPES, JSON_FIELDS, KEPT_TYPES, kept_names
+from mm_assets.shards.layouts import sample_members
 from mm_assets.shards.sample import Sample, member_name
 from mm_assets.storage import Storage, StoredFile, recording, store
 
@@ -40,7 +41,13 @@ class WrittenShard:
 
 
 def write_shard(
-    storage: Storage, stem: str, name: str, split: str, samples: Iterable[Sample], column_types: Mapping[str, str]
+    storage: Storage,
+    stem: str,
+    name: str,
+    split: str,
+    samples: Iterable[Sample],
+    column_types: Mapping[str, str],
+    layout: str,
 ) -> WrittenShard:
     """Write `stem` + `.tar`, `.tar.idx` and `.parquet`. Equal samples give equal bytes.
 
@@ -56,12 +63,12 @@ def write_shard(
             member = member_name(sample.key, sample.clip)
             kept = {names[column]: _cell(sample.kept.get(column), kind) for column, kind in column_types.items()}
             own = {"key": sample.key, "caption": sample.caption, "clip": sample.clip}
-            info = own | sample.info
+            info = own | {field: sample.info[field] for field in JSON_FIELDS if field in sample.info} | sample.info
             for column, value in kept.items():
                 info.setdefault(column, zeros[column] if value is None else value)
             size = 0
-            for suffix, content in (*sample.files.items(), (sample.json_suffix, _to_json(info).encode())):
-                pending += tar.member_blocks(f"{member}.{suffix}", content)
+            for suffix, content in sample_members(sample, _to_json(info).encode(), layout).items():
+                pending += tar.member_blocks(member + suffix, content)
                 size += tar.BLOCK + len(content) + len(pending[-1])
             place = {"member": member, "split": split, "shard": name, "offset": offsets[-1], "size": size}
             rows.append(own | place | sample.facts | kept)
@@ -71,7 +78,7 @@ def write_shard(
                 pending.clear()
         archive.write(b"".join((*pending, tar.END)))
     idx = store(storage, f"{stem}.tar.idx", struct.pack(f"<{len(offsets)}Q", *offsets))
-    types = {column: kind for column, kind in INDEX_TYPES.items() if column in rows[0]} if rows else index_types(None)
+    types = {column: kind for column, kind in INDEX_TYPES.items() if column in rows[0]} if rows else dict(COMMON_TYPES)
     types |= {names[column]: KEPT_TYPES[kind] for column, kind in column_types.items()}
     with recording(storage, f"{stem}.parquet") as index:
         pq.write_table(pa.Table.from_pylist(rows, pa.schema(types)), index, compression="zstd")

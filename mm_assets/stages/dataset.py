@@ -18,7 +18,8 @@ from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
 from mm_assets.report.page import REPORT
 from mm_assets.shards.manifest import MANIFEST, Manifest
-from mm_assets.shards.version import write_version
+from mm_assets.shards.tensors import dump_tensors
+from mm_assets.shards.version import EMPTY_PROMPT, write_version
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.stages.accounting import Unfit, each_reject, gather_rejects, require_fit
 from mm_assets.stages.cleaning import remove_unused_parts
@@ -156,6 +157,7 @@ class _Content:
 
     def write(self, folder: str, version: int) -> Manifest:
         plan = self.plan
+        empty = _empty_prompt(self.storage, plan, self.states)
         manifest = write_version(
             self.storage,
             folder,
@@ -166,7 +168,9 @@ class _Content:
             shards=self.shards,
             rejects=each_reject(self.rejects),
             rows=plan.rows,
-            empty_prompt=_empty_prompt(self.storage, plan, self.states),
+            layout=self.recipe.layout if plan.models else "plain",
+            tensors={"text": "float16", "latent": "bfloat16"} if plan.models else {},
+            files={} if empty is None else {EMPTY_PROMPT: dump_tensors({"text": empty.astype(np.float16)})},
         )
         add_report(self.recipe, self.storage, folder, manifest, self.states)
         return manifest

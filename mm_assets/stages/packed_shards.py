@@ -11,8 +11,8 @@ import numpy as np
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
-from mm_assets.shards.layouts import conversation_sample, diffusion_sample, picture_sample
-from mm_assets.shards.sample import Origin, Sample
+from mm_assets.shards.fields import add_conversation, add_latent, add_origin, add_picture, add_texts
+from mm_assets.shards.sample import Sample
 from mm_assets.shards.writing import WrittenShard, count_samples, write_shard
 from mm_assets.sources.columns import cast
 from mm_assets.stages.captions import load_captions
@@ -35,7 +35,10 @@ def packing_stage(earlier: Sequence[Stage], samples: Packer) -> Stage:
         rows = [row for row in run.rows() if row.key not in set_aside]
         name, split = f"{run.shard.name}.tar", run.shard.split
         with run.timing("write"):
-            shard = write_shard(run.storage, run.new_stem(), name, split, samples(run, rows), run.plan.column_types)
+            layout = run.recipe.layout if run.plan.models else "plain"
+            shard = write_shard(
+                run.storage, run.new_stem(), name, split, samples(run, rows), run.plan.column_types, layout
+            )
             read_back = count_samples(run.storage, shard.tar.path)
         files = {"tar": shard.tar, "idx": shard.idx, "index": shard.index}
         facts = {"samples": shard.samples, "read_back": read_back}
@@ -67,10 +70,11 @@ def written_shard(receipt: Receipt) -> WrittenShard:
     )
 
 
-def _origin(run: ShardRun, row: Row, result: str, source: Sequence[int]) -> Origin:
+def _sample(run: ShardRun, row: Row) -> Sample:
     kept = {name: cast(row.columns.get(name), kind) for name, kind in run.plan.column_types.items()}
     name, digest = (row.media[0].name, row.media[0].digest) if row.media else ("", "")
-    return Origin(row.key, name, digest, result, source[0], source[1], kept)
+    add_origin(sample := Sample(row.key, kept=kept), name, digest)
+    return sample
 
 
 def diffusion_samples(run: ShardRun, rows: Sequence[Row]) -> Iterator[Sample]:
@@ -82,19 +86,20 @@ def diffusion_samples(run: ShardRun, rows: Sequence[Row]) -> Iterator[Sample]:
         for slot in latents.require(name):
             meta = slot.meta
             frames, height, width = meta["pixels"]
-            yield diffusion_sample(
-                run.recipe.layout,
-                _origin(run, row, fingerprint(name, meta["conditions"]), meta["source"]),
-                slot.piece,
+            add_texts(sample := _sample(run, row), texts, run.plan.several_captions)
+            add_latent(
+                sample,
                 np.frombuffer(latents.read(slot), np.uint16).reshape(meta["shape"]),
-                texts,
+                clip=slot.piece,
+                result=fingerprint(name, meta["conditions"]),
+                source=meta["source"],
                 width=width,
                 height=height,
                 num_frames=frames,
                 framerate=meta["fps"],
                 start=meta["start"],
-                several_captions=run.plan.several_captions,
             )
+            yield sample
 
 
 def picture_samples(run: ShardRun, rows: Sequence[Row]) -> Iterator[Sample]:
@@ -108,8 +113,11 @@ def picture_samples(run: ShardRun, rows: Sequence[Row]) -> Iterator[Sample]:
         meta, data = pictures.only(name)
         jpeg, hint = data[: meta["jpeg_bytes"]], data[meta["jpeg_bytes"] :] or None
         width, height = meta["size"]
-        origin = _origin(run, row, name, meta["source"])
-        yield picture_sample(origin, captions[row.key], jpeg, hint, width=width, height=height)
+        sample = _sample(run, row)
+        add_picture(
+            sample, captions[row.key], jpeg, hint, result=name, source=meta["source"], width=width, height=height
+        )
+        yield sample
 
 
 def conversation_samples(run: ShardRun, rows: Sequence[Row]) -> Iterator[Sample]:
@@ -119,8 +127,9 @@ def conversation_samples(run: ShardRun, rows: Sequence[Row]) -> Iterator[Sample]
         names = checked_fingerprints(row)
         metas = [checks.require(name)[0].meta for name in names]
         media = [(meta["extension"], _content(run, ref)) for meta, ref in zip(metas, row.media, strict=True)]
-        origin = _origin(run, row, fingerprint(names), metas[0]["source"] if metas else (0, 0))
-        yield conversation_sample(origin, row.conversation, media)
+        sample, source = _sample(run, row), metas[0]["source"] if metas else (0, 0)
+        add_conversation(sample, row.conversation, media, result=fingerprint(names), source=source)
+        yield sample
 
 
 def _content(run: ShardRun, ref: MediaRef) -> bytes:

@@ -109,11 +109,14 @@ def test_the_manifest_counts_rows_cut_captions_and_the_longest_sequence(tmp_path
 def write_from(folder, parts, rows):
     storage = open_storage(folder)
     shards = [
-        write_shard(storage, f"work/{n}", f"train-{n:05}.tar", "train", [make_sample(Row(key)) for key in keys], {})
+        write_shard(
+            storage, f"work/{n}", f"train-{n:05}.tar", "train", [make_sample(Row(key)) for key in keys], {}, "nemo"
+        )
         for n, keys in enumerate(parts)
     ]
     recipe = make_recipe({"name": "tiny", "source": {"path": "a.csv"}, "output": "out"}, folder)
-    options = {"version": 1, "fingerprint": "f", "recipe": recipe, "models": {}, "empty_prompt": None}
+    options = {"version": 1, "fingerprint": "f", "recipe": recipe, "layout": "nemo", "models": {}, "files": {}}
+    options["tensors"] = {"text": "float16", "latent": "bfloat16"}
     return write_version(storage, "versions/1", shards=shards, rejects=[], rows=rows, **options)
 
 

@@ -26,12 +26,16 @@ from tests.published import Row, latent_of, make_sample, publish, text_of
 ROOT = Path(__file__).parents[2]
 
 
-def write(folder, rows, types=None, **options):
+def write(folder, rows, types=None, layout="nemo", **options):
     """The shard, and its members as `tarfile` reads them."""
     samples = (make_sample(row, **options) for row in rows)
-    shard = write_shard(open_storage(folder), "part", "train-00000.tar", "train", samples, types or {})
+    shard = write_shard(open_storage(folder), "part", "train-00000.tar", "train", samples, types or {}, layout)
     with tarfile.open(folder / "part.tar") as archive:
         return shard, {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def the_pickle(folder):
+    return write(folder, [Row("a")])[1][f"{member_name('a', 0)}..pickle"]
 
 
 def run_python(code, *arguments, **environment):
@@ -54,7 +58,7 @@ def test_the_nemo_layout_loads_with_torch_and_pickle(tmp_path, shape, text_shape
 
 
 def test_the_pickle_names_only_what_numpy_1_has(tmp_path):
-    data = make_sample(Row("a")).files[".pickle"]
+    data = the_pickle(tmp_path)
     opcodes = [(opcode.name, argument) for opcode, argument, _ in pickletools.genops(data)]
     assert opcodes[0] == ("PROTO", 4)
     named = [argument for name, argument in opcodes if "GLOBAL" in name]
@@ -63,7 +67,7 @@ def test_the_pickle_names_only_what_numpy_1_has(tmp_path):
 
 @pytest.mark.skipif("MM_ASSETS_TEST_NUMPY1" not in os.environ, reason="MM_ASSETS_TEST_NUMPY1 names no folder")
 def test_the_pickle_loads_under_numpy_1(tmp_path):
-    (tmp_path / "text").write_bytes(make_sample(Row("a")).files[".pickle"])
+    (tmp_path / "text").write_bytes(the_pickle(tmp_path))
     code = (
         "import numpy, pickle, sys; assert numpy.__version__.startswith('1.'); sys.modules['numpy._core'] = None;"
         f"assert pickle.load(open(sys.argv[1], 'rb')).tolist() == {text_of('caption of a').tolist()}"
