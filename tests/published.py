@@ -27,6 +27,13 @@ from mm_assets.shards.writing import write_shard
 from mm_assets.storage import open_storage
 
 TEXT_WIDTH = 8
+KINDS = [
+    ("diffusion", "nemo"),
+    ("diffusion", "plain"),
+    ("clip", "plain"),
+    ("control", "plain"),
+    ("conversation", "plain"),
+]
 
 
 @dataclass
@@ -61,6 +68,18 @@ def latent_of(key, shape):
 def text_of(caption, tokens=None, width=TEXT_WIDTH):
     """The made-up fp16 `[L, D]` embedding of a caption."""
     return _random(caption).standard_normal((tokens or len(caption.split()) + 1, width)).astype(np.float16)
+
+
+def assorted_arrays():
+    """Each type that can be stored, at its extremes, and awkward shapes and strides."""
+    arrays = {"a_bool": np.array([True, False, True])}
+    for name in (f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)):
+        arrays[f"a_{name}"] = np.array([np.iinfo(name).min, 1, np.iinfo(name).max], name)
+    for name in ("float16", "float32", "float64"):
+        arrays[f"a_{name}"] = np.array([np.finfo(name).min, np.finfo(name).smallest_subnormal, 0.1], name)
+    grid = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    awkward = {"scalar": np.array(1.5), "empty": grid[:, :0], "turned": grid.T, "strided": grid[::-1, :, ::2]}
+    return arrays | awkward | {"big_endian": grid.astype(">i4")}
 
 
 def picture_of(key, size=(48, 32)):

@@ -71,7 +71,8 @@ def _summary(found: dict[str, Any]) -> Lines:
     yield "shards", f"{found['shards']:,}, {readable_size(found['bytes'])}"
     for role, name in found["models"].items():
         yield f"{role} encoder", name
-    if found["task"] == "diffusion":
+    yield from _under("tensors", [f"{name}: {dtype}" for name, dtype in found["tensors"].items()])
+    if found["longest_sequence"]:
         yield "captions cut", f"{found['truncated']:,}"
         yield "longest sequence", counted(found["longest_sequence"], "latent token")
     for group in found["set_aside"]:
@@ -86,6 +87,8 @@ def _story(told: dict[str, Any]) -> Lines:
     if told["status"] == "packed":
         yield from _source(told["source"])
         yield from _stages(told)
+        tensors = [f"{name}: {tensor['dtype']} {tensor['shape']}" for name, tensor in told["tensors"].items()]
+        yield from _under("tensors", tensors)
         members = ", ".join(f"{suffix} {readable_size(size)}" for suffix, size in told["files"].items())
         yield "packed_shards", f"{told['shard']}, from byte {told['samples'][0]['offset']:,}"
         yield "", f"{told['member']}: {members}"
@@ -103,14 +106,14 @@ def _source(source: dict[str, Any]) -> Lines:
 
 
 def _stages(told: dict[str, Any]) -> Lines:
-    if told["task"] == "conversation":
+    if "conversation" in told:
         conversation = told["conversation"]
         system = [f"system: {conversation['system']}"] if conversation["system"] else []
         yield from _under("conversations", system + [f"{t['role']}: {t['text']}" for t in conversation["turns"]])
         return
     yield from _under("captions", told["captions"])
-    if told["task"] != "diffusion":
-        hint = ", with its hint" if told["task"] == "control" else ""
+    if "latent" not in told:
+        hint = ", with its hint" if "png" in told["files"] else ""
         yield "pictures", f"{told['samples'][0]['width']}×{told['samples'][0]['height']} JPEG{hint}"
         return
     models, latent = told["models"], told["latent"]

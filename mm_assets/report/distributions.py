@@ -19,7 +19,7 @@ from mm_assets.report.tables import Table
 
 _BARS = 9
 _COLUMNS = ["source_width", "source_height", "width", "height", "clip"]
-_TASK_COLUMNS = {"diffusion": ["num_frames", "latent_shape", "caption_tokens"], "conversation": ["caption", "files"]}
+_LATENT_COLUMNS = ["num_frames", "latent_shape", "caption_tokens"]
 _TITLES = {
     "side": ("Source size", "shorter side, in pixels"),
     "ratio": ("Source aspect ratio", "width over height"),
@@ -46,16 +46,20 @@ class Distribution:
         return sum(count for _, count in self.bars)
 
 
-def distributions(index: Table, task: str) -> dict[str, Distribution]:
+def distributions(index: Table) -> dict[str, Distribution]:
     counts: dict[str, Counter[int]] = defaultdict(Counter)
-    for batch in index.batches(_COLUMNS + _TASK_COLUMNS.get(task, ["caption"])):
-        for name, values in _measures(batch, task):
+    present = index.columns()
+    further = (
+        _LATENT_COLUMNS if "latent_shape" in present else [name for name in ("caption", "files") if name in present]
+    )
+    for batch in index.batches(_COLUMNS + further):
+        for name, values in _measures(batch):
             distinct, times = np.unique(values, return_counts=True)
             counts[name].update(dict(zip(distinct.tolist(), times.tolist(), strict=True)))
     return {name: Distribution(*_TITLES[name], *_describe(name, counts[name])) for name in _TITLES if counts[name]}
 
 
-def _measures(batch: pa.RecordBatch, task: str) -> Iterator[tuple[str, NDArray[Any]]]:
+def _measures(batch: pa.RecordBatch) -> Iterator[tuple[str, NDArray[Any]]]:
     def numbers(column: pa.Array) -> NDArray[np.int64]:
         return np.asarray(column.to_numpy(zero_copy_only=False), np.int64)
 
@@ -63,11 +67,11 @@ def _measures(batch: pa.RecordBatch, task: str) -> Iterator[tuple[str, NDArray[A
     source = source[:, source.all(axis=0)]
     yield "side", source.min(axis=0)
     yield "ratio", np.rint(100 * source[0] / source[1]).astype(np.int64)
-    if task == "conversation":
+    if "files" in batch.column_names:
         yield "files", numbers(pc.list_value_length(batch["files"]))
     else:
         yield "shape", numbers(batch["width"]) << 32 | numbers(batch["height"])
-    if task == "diffusion":
+    if "latent_shape" in batch.column_names:
         yield "frames", numbers(batch["num_frames"])
         # The clips of a row share its captions.
         yield "tokens", numbers(batch["caption_tokens"].filter(pc.equal(batch["clip"], 0)).flatten())

@@ -15,6 +15,7 @@ from mm_assets.recipe.model import Limits, Media
 from mm_assets.report.round_trips import RoundTrip
 from mm_assets.report.tables import Table
 from mm_assets.report.thumbnails import SIDE, thumbnail
+from mm_assets.shards.layouts import media_suffixes
 from mm_assets.shards.tar import sample_files
 from mm_assets.storage import Storage
 
@@ -70,7 +71,7 @@ def stored_gallery(storage: Storage, folder: str, index: Table, samples: int) ->
 def stored_pictures(files: Mapping[str, bytes]) -> list[tuple[str, str]]:
     """Thumbnails of a sample's first media members, with their labels."""
     labels = {"jpg": "picture", "png": "hint"}
-    suffixes = sorted(suffix for suffix in files if suffix not in ("json", "txt"))[:_MEDIA_SHOWN]
+    suffixes = sorted(media_suffixes(files))[:_MEDIA_SHOWN]
     return [(labels.get(suffix, suffix), uri) for suffix in suffixes if (uri := media_thumbnail(files[suffix]))]
 
 

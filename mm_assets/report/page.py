@@ -40,7 +40,8 @@ def write_report(storage: Storage, folder: str, manifest: Manifest, gallery: Gal
         previous=previous,
         since=None if previous is None else _since(storage, f"versions/{previous}", manifest, rows),
         duplicates=duplicates(rows),
-        distributions=distributions(index, manifest.task),
+        distributions=distributions(index),
+        made_columns=list(manifest.recipe.get("columns") or {}),
         gallery=gallery,
         warning=warning(gallery.trips),
         median_psnr=statistics.median(trip.psnr for trip in gallery.trips) if gallery.trips else None,
@@ -70,6 +71,12 @@ def _since(storage: Storage, folder: str, manifest: Manifest, rows: Rows) -> dic
         return None
 
 
+def _cell(value: object) -> str:
+    if value is None:
+        return "empty"
+    return f"{value:.6g}" if isinstance(value, float) else excerpt(str(value), 120)
+
+
 def _share(part: int, whole: int) -> str:
     share = part / whole if whole else 0.0
     if 0 < share < 0.001 or 0.999 < share < 1:
@@ -92,6 +99,7 @@ def _template() -> jinja2.Template:
         size=readable_size,
         share=_share,
         excerpt=excerpt,
+        cell=_cell,
         setting=lambda value: excerpt(json.dumps(value, ensure_ascii=False)),
     )
     return environment.get_template(REPORT)

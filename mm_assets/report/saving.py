@@ -13,8 +13,9 @@ from mm_assets.errors import BadSample, DatasetError, UsageError
 from mm_assets.media.frames import sample_frames
 from mm_assets.recipe import Recipe
 from mm_assets.report.decoders import load_decoder
-from mm_assets.report.stories import Data, members_of, tensors_of
+from mm_assets.report.stories import Data, diffusion_of, members_of
 from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.layouts import media_suffixes
 
 _STILL = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _ANIMATED = {".gif": "GIF", ".webp": "WEBP"}
@@ -32,9 +33,9 @@ def save_sample(dataset: Dataset, told: Data, path: Path, clip: int = 0, recipe:
         raise UsageError(f"There is no clip {clip} of {told['key']}; the last is {len(told['samples']) - 1}.")
     sample = told["samples"][clip]
     files = members_of(dataset, told, sample)
-    if told["task"] == "diffusion":
+    if dataset.manifest.has_latents:
         _check_suffix(path, moving=sample["num_frames"] > 1)
-        frames = load_decoder(dataset.manifest, recipe).decode(Latent(tensors_of(files, told).latent))
+        frames = load_decoder(dataset.manifest, recipe).decode(Latent(diffusion_of(files, told).latent))
         if frames is None:
             raise UsageError("The video encoder has no decoder. The report shows some latents' channels instead.")
         contents = {path: _encoded(frames, sample["framerate"], path.suffix.lower())}
@@ -56,7 +57,7 @@ def _check_suffix(path: Path, moving: bool) -> None:
 
 def _stored(files: dict[str, bytes], told: Data, path: Path) -> dict[Path, bytes]:
     """The first media member goes to `path`, and the others beside it as they are. A video is never converted."""
-    suffixes = [suffix for suffix in files if suffix not in ("json", "txt")]
+    suffixes = media_suffixes(files)
     if not suffixes:
         raise UsageError(f"{told['key']} has only text, so there is nothing to save.")
     contents = {}
@@ -65,7 +66,7 @@ def _stored(files: dict[str, bytes], told: Data, path: Path) -> dict[Path, bytes
         if not kind[1:].isalnum():
             raise DatasetError(f"{told['shard']} has a member with the suffix {suffix!r}, which no build writes.")
         if number:
-            label = "hint" if told["task"] == "control" else number
+            label = "hint" if suffix == "png" else number
             contents[path.with_name(f"{path.stem}.{label}{kind}")] = files[suffix]
         elif kind == path.suffix.lower() and not path.is_dir():
             contents[path] = files[suffix]

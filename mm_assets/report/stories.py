@@ -12,8 +12,8 @@ from mm_assets.report.rejects import ADVICE, set_aside
 from mm_assets.report.tables import Table
 from mm_assets.shards.columns import INDEX_TYPES
 from mm_assets.shards.dataset import Dataset
-from mm_assets.shards.layouts import DiffusionSample, read_diffusion
-from mm_assets.shards.tensors import bfloat16_to_floats
+from mm_assets.shards.layouts import DiffusionSample, read_diffusion, read_more_tensors
+from mm_assets.shards.tensors import bfloat16_to_floats, dtype_name
 from mm_assets.shards.version import INDEX, REJECTS_FILE
 from mm_assets.urls import public_url
 
@@ -30,6 +30,7 @@ def summary(dataset: Dataset) -> Data:
         "shards": len(manifest.shards),
         "bytes": sum(shard.size for shard in manifest.shards),
         "models": _models(dataset),
+        "tensors": manifest.tensors,
         "set_aside": [vars(group) for group in groups],
         "path": dataset.path,
         "report": storage.url(REPORT) if storage.stat(REPORT) else None,
@@ -56,7 +57,7 @@ def members_of(dataset: Dataset, told: Data, sample: Data) -> dict[str, bytes]:
     return dataset.read(told["shard"], sample["offset"], sample["size"])
 
 
-def tensors_of(files: dict[str, bytes], told: Data) -> DiffusionSample:
+def diffusion_of(files: dict[str, bytes], told: Data) -> DiffusionSample:
     try:
         return read_diffusion(files)
     except (ValueError, LookupError, TypeError) as error:
@@ -87,20 +88,26 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
     told["samples"] = [{name: row[name] for name in _OF_SAMPLE if name in row} for row in rows]
     files = members_of(dataset, told, first)
     try:
-        info = json.loads(files["json"])
-    except (KeyError, ValueError) as error:
+        info, more = json.loads(files["json"]), read_more_tensors(files)
+    except (ValueError, LookupError, TypeError) as error:
         raise _damaged(told, error) from None
     told["files"] = {suffix: len(content) for suffix, content in files.items()}
-    if manifest.task == "conversation":
+    told["tensors"] = {name: {"dtype": dtype_name(array), "shape": list(array.shape)} for name, array in more.items()}
+    if "conversation" in info:
         return told | {"conversation": info["conversation"]}
     told["captions"] = info.get("captions", [first["caption"]])
-    if manifest.task == "diffusion":
-        tensors = tensors_of(files, told)
-        values = bfloat16_to_floats(tensors.latent)
+    if manifest.has_latents:
+        encoded = diffusion_of(files, told)
+        values = bfloat16_to_floats(encoded.latent)
         cut = first["caption_truncated"]
         told["models"] = _models(dataset)
-        told["texts"] = [{"shape": list(text.shape), "truncated": cut[i]} for i, text in enumerate(tensors.texts)]
+        told["texts"] = [{"shape": list(text.shape), "truncated": cut[i]} for i, text in enumerate(encoded.texts)]
         told["latent"] = {"mean": _finite(float(values.mean())), "deviation": _finite(float(values.std()))}
+        told["tensors"] = {
+            "text": {"dtype": "float16", "shape": list(encoded.texts[0].shape)},
+            "latent": {"dtype": "bfloat16", "shape": list(encoded.latent.shape)},
+            **told["tensors"],
+        }
     return told
 
 

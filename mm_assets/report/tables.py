@@ -22,6 +22,10 @@ class Table:
     storage: Storage
     path: str
 
+    def columns(self) -> list[str]:
+        with self._open(()) as file:
+            return list(file.schema_arrow.names)
+
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         with self._open(columns) as file:
             for group in range(file.num_row_groups):

@@ -7,28 +7,26 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from mm_assets.shards.layouts import MAX_MAGNITUDE, as_score, read_diffusion
+from mm_assets.shards.layouts import MAX_MAGNITUDE, MORE_TENSORS, as_score, read_diffusion, read_more_tensors
+from mm_assets.shards.manifest import Manifest
+from mm_assets.shards.pickles import load_pickle, saved_dtype
 from mm_assets.shards.sample import member_name
+from mm_assets.shards.tensors import dtype_name, load_tensors
 
 Files = Mapping[str, bytes]
 Fields = Mapping[str, Any]
 
-_MEMBERS = {
-    "nemo": {"pth", "pickle", "json"},
-    "plain": {"safetensors", "json"},
-    "clip": {"jpg", "txt", "json"},
-    "control": {"jpg", "png", "txt", "json"},
-}
 _PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 class SampleCheck:
     """Remembers the first sample's JSON, because all must have the same fields of the same types."""
 
-    def __init__(self, task: str, layout: str) -> None:
-        self._task, self._layout = task, layout
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
         self._types: dict[str, type] | None = None
 
     def problems(self, files: Files, row: Fields) -> Iterator[str]:
@@ -44,24 +42,57 @@ class SampleCheck:
         if row["member"] != member_name(row["key"], row["clip"]):
             yield "its member name is not that of its key."
         for name in dict.fromkeys(("key", "caption", *(name for name in info if row.get(name) is not None))):
-            scored = name == "aesthetic_score" and self._task == "diffusion"
+            scored = name == "aesthetic_score" and self._manifest.has_latents
             if info.get(name) != (as_score(row[name]) if scored else row[name]):
                 yield f"its JSON and the index disagree on `{name}`."
-        if self._task == "diffusion":
+        yield from self._tensor_problems(files, info)
+        if self._manifest.has_latents:
             yield from _diffusion_problems(files, row)
-        elif self._task == "conversation":
+        elif "files" in row:
             yield from _conversation_problems(files, info)
         else:
             yield from _picture_problems(files, row)
 
     def _members(self, info: Fields, row: Fields) -> set[str]:
-        if self._task == "conversation":
-            return {"json", *row["files"]}
-        if self._task != "diffusion":
-            return _MEMBERS[self._task]
-        return _MEMBERS[self._layout] | (
-            {"more_texts.pickle"} if self._layout == "nemo" and "captions" in info else set()
-        )
+        manifest = self._manifest
+        if not manifest.has_latents:
+            members = row.get("files", ["jpg", "txt", "png"] if manifest.has_hints else ["jpg", "txt"])
+        elif manifest.layout == "nemo":
+            members = ["pth", "pickle", "more_texts.pickle"] if "captions" in info else ["pth", "pickle"]
+        else:
+            members = ["safetensors"]
+        return {"json", *members, *([MORE_TENSORS] if manifest.more_tensors else [])}
+
+    def _tensor_problems(self, files: Files, info: Fields) -> Iterator[str]:
+        more, listed = read_more_tensors(files), self._manifest.more_tensors
+        yield from _list_problems({name: dtype_name(array) for name, array in more.items()}, listed)
+        for name, array in more.items():
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                yield f"its tensor `{name}` is not finite."
+        if self._manifest.has_latents:
+            encoded = {name: dtype for name, dtype in self._manifest.tensors.items() if name not in listed}
+            if "captions" in info and "text" in encoded:
+                encoded["more_texts"] = encoded["text"]
+            yield from _list_problems(_encoded_dtypes(files), encoded)
+
+
+def _encoded_dtypes(files: Files) -> dict[str, str]:
+    """As they are stored: `read_diffusion` converts other types."""
+    if "safetensors" in files:
+        return {name: dtype_name(array) for name, array in load_tensors(files["safetensors"]).items()}
+    pickles = {"text": "pickle", "more_texts": "more_texts.pickle"}
+    texts = {name: str(load_pickle(files[suffix]).dtype) for name, suffix in pickles.items() if suffix in files}
+    return {"latent": saved_dtype(files["pth"]), **texts}
+
+
+def _list_problems(found: Mapping[str, str], listed: Mapping[str, str]) -> Iterator[str]:
+    for name in {**listed, **found}:
+        if name not in found:
+            yield f"it lacks the tensor `{name}`."
+        elif name not in listed:
+            yield f"it has a tensor `{name}`, which the manifest does not list."
+        elif found[name] != listed[name]:
+            yield f"its tensor `{name}` is {found[name]}, but the manifest says {listed[name]}."
 
 
 def _refuse(constant: str) -> None:

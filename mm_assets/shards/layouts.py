@@ -20,6 +20,7 @@ MAX_MAGNITUDE = 1e3
 ENCODED = ("latent", "text", "more_texts")
 # The member with all other tensors.
 MORE_TENSORS = "more_tensors.safetensors"
+_NOT_MEDIA = ("json", "txt", "pth", "pickle", "safetensors")
 
 Bits = NDArray[np.uint16]
 Halves = NDArray[np.float16]
@@ -53,6 +54,16 @@ def sample_members(sample: Sample, info: bytes, layout: str) -> dict[str, bytes]
         # With the widest types first, every tensor is aligned.
         members[MORE_TENSORS] = dump_tensors(dict(sorted(more.items(), key=lambda item: (-item[1].itemsize, item[0]))))
     return {dots + suffix: content for suffix, content in (members | {"json": info}).items()}
+
+
+def media_suffixes(files: Mapping[str, bytes]) -> list[str]:
+    """Which of a sample's members are pictures or videos."""
+    return [suffix for suffix in files if suffix.rpartition(".")[2] not in _NOT_MEDIA]
+
+
+def read_more_tensors(files: Mapping[str, bytes]) -> dict[str, NDArray[Any]]:
+    """The tensors that no encoder made. `files` is by suffix, without leading dots."""
+    return load_tensors(files[MORE_TENSORS]) if MORE_TENSORS in files else {}
 
 
 def as_score(value: Any) -> float:

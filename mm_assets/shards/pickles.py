@@ -21,6 +21,7 @@ _BEFORE_BYTES = (
     b"tcnumpy\ndtype\n\x8c\x02f2\x89\x88\x87R(K\x03\x8c\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89B"
 )
 _AFTER_BYTES = b"tb."
+_NOT_WHOLE = (zipfile.BadZipFile, pickle.UnpicklingError, LookupError, TypeError, ValueError)
 
 
 def dump_halves(array: NDArray[Any]) -> bytes:
@@ -60,13 +61,22 @@ def load_bfloat16(data: bytes) -> NDArray[np.uint16]:
     """The bf16 bit patterns of a `torch.save`d tensor. What `dump_bfloat16` wrote needs no torch."""
     try:
         return _whole_bfloat16(data)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, LookupError, TypeError, ValueError):
+    except _NOT_WHOLE:
         import torch
 
         tensor = load_torch(data)
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"it holds a {type(tensor).__name__} and not a tensor") from None
         return tensor.detach().to(torch.bfloat16).contiguous().view(torch.int16).numpy().view(np.uint16)
+
+
+def saved_dtype(data: bytes) -> str:
+    """The type of a `torch.save`d tensor, such as `bfloat16`."""
+    try:
+        _whole_bfloat16(data)
+    except _NOT_WHOLE:
+        return str(load_torch(data).dtype).removeprefix("torch.")
+    return "bfloat16"
 
 
 def _whole_bfloat16(data: bytes) -> NDArray[np.uint16]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ class Sample:
 
     def copy(self) -> Sample:
         """A sample with dicts of its own, which hold the same values."""
-        return Sample(**{name: dict(value) if isinstance(value, dict) else value for name, value in vars(self).items()})
+        dicts: dict[str, Any] = {name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)}
+        return replace(self, **dicts)
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,8 @@ def _folder_problems(dataset: Dataset) -> Iterator[str]:
             yield f"{name} is not in the manifest, but a reader of *.tar would take it."
     if (total := sum(shard.samples for shard in manifest.shards)) != manifest.samples:
         yield f"The manifest counts {manifest.samples:,} samples, but its shards have {total:,}."
+    if manifest.task != manifest.recipe.get("task"):
+        yield f"The manifest's task, {manifest.task}, is not that of its recipe."
     if manifest.rows != manifest.packed + manifest.rejected:
         yield f"Of {manifest.rows:,} rows, {manifest.packed:,} are packed and {manifest.rejected:,} rejected."
 
@@ -140,7 +142,7 @@ class _ShardPass:
     def __init__(self, dataset: Dataset, progress: Callable[[int, int], None] | None) -> None:
         self._dataset, self._progress = dataset, progress
         self._waiting = {shard.name: shard for shard in dataset.manifest.shards}
-        self._check = SampleCheck(dataset.manifest.task, dataset.manifest.layout)
+        self._check = SampleCheck(dataset.manifest)
         self._totals = IndexTotals()
         self.read = 0
 

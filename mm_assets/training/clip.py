@@ -14,6 +14,7 @@ from mm_assets.training import transport
 from mm_assets.training.blend import Paths
 from mm_assets.training.captions import CaptionTokens, pick_caption
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, Source
+from mm_assets.training.more_tensors import collate_tensors
 from mm_assets.training.pixels import (
     OPENAI_MEAN,
     OPENAI_STD,
@@ -61,9 +62,7 @@ def clip_loader(
 
     def prepare(paths: list[Any], training: bool) -> Feed:
         datasets = [open_pictures(each, split, cache_dir, ("clip", "control")) for each in paths]
-        sources = [
-            Source(samples.path, samples.version, len(samples), fingerprint=samples.fingerprint) for samples in datasets
-        ]
+        sources = [Source.of(samples) for samples in datasets]
         return Feed(sources, ClipBatches(datasets, size, normalize, captions, scale if training else None))
 
     return Loader(path, prepare, batch_size, split, **options)
@@ -82,7 +81,7 @@ class ClipBatches:
         if self.captions.tokenizer is not None:
             specs["captions"] = ((len(rows), self.captions.context_length), torch.int64)
         batch: Batch = transport.zeros(specs)
-        keys, texts = [], []
+        keys, texts, tensors = [], [], []
         for image, (draw,) in zip(batch["images"], rows, strict=True):
             samples = self.datasets[draw.source]
             files, key = samples.files(draw.sample), samples.key(draw.sample)
@@ -97,9 +96,10 @@ class ClipBatches:
             self.normalize(pixels, out=image)
             keys.append(key)
             texts.append(pick_caption(files, name, rng))
+            tensors.append(samples.decode_tensors(draw.sample, files))
         captions = self.captions(texts)
         batch["captions"] = batch["captions"].copy_(captions) if "captions" in batch else captions
-        return batch | {"keys": keys}
+        return batch | {"keys": keys} | collate_tensors(tensors)
 
 
 def open_pictures(path: Any, split: str, cache_dir: str | None, tasks: Sequence[str]) -> Samples:

@@ -17,6 +17,7 @@ from mm_assets.training.blend import Paths
 from mm_assets.training.captions import pick_caption
 from mm_assets.training.clip import open_pictures, picture_member
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, Source
+from mm_assets.training.more_tensors import collate_tensors
 from mm_assets.training.pixels import Normalization, Size, as_tensor, read_size, resize_and_centre_crop
 from mm_assets.training.samples import Samples
 
@@ -47,9 +48,7 @@ def control_loader(
 
     def prepare(paths: list[Any], training: bool) -> Feed:
         datasets = [open_pictures(each, split, cache_dir, ("control",)) for each in paths]
-        sources = [
-            Source(samples.path, samples.version, len(samples), fingerprint=samples.fingerprint) for samples in datasets
-        ]
+        sources = [Source.of(samples) for samples in datasets]
         batches = ControlBatches(datasets, size, normalize, _RESAMPLING[hint_resample], training)
         return Feed(sources, batches, shapes=None if size else [_stored_sizes(samples) for samples in datasets])
 
@@ -66,6 +65,7 @@ class ControlBatches:
 
     def __call__(self, rows: Rows) -> Batch:
         batch: Batch = {"txt": [], "keys": []}
+        tensors = []
         for row, (draw,) in enumerate(rows):
             samples = self.datasets[draw.source]
             files, key = samples.files(draw.sample), samples.key(draw.sample)
@@ -78,7 +78,8 @@ class ControlBatches:
             _UNIT_RANGE(as_tensor(resize_and_centre_crop(hint, size, self.hint_resample)), out=batch["hint"][row])
             batch["txt"].append(pick_caption(files, name, draw.rng() if self.training else None))
             batch["keys"].append(key)
-        return batch
+            tensors.append(samples.decode_tensors(draw.sample, files))
+        return batch | collate_tensors(tensors)
 
 
 def _stored_sizes(samples: Samples) -> NDArray[np.int64]:

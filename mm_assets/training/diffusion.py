@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -17,6 +17,7 @@ from mm_assets.errors import UsageError
 from mm_assets.training.blend import Paths
 from mm_assets.training.diffusion_batch import Batching, Item, make_batch
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, Source
+from mm_assets.training.more_tensors import Tensors
 from mm_assets.training.samples import Samples, open_dataset
 
 
@@ -89,17 +90,19 @@ class Captions:
             )
         return Captions(self.dropout, torch.from_numpy(samples.dataset.empty_prompt()))
 
-    def choose(self, sample: Mapping[str, Any], rng: Callable[[], np.random.Generator] | None) -> Item:
+    def choose(
+        self, sample: Mapping[str, Any], tensors: Tensors, rng: Callable[[], np.random.Generator] | None
+    ) -> Item:
         """One of the sample's captions, or none. Without `rng`, as in evaluation, the first."""
         texts, info = sample["texts"], sample["json"]
         number = 0
         if rng is not None and (self.dropout or len(texts) > 1):
             drop, pick = rng().random(2)
             if drop < self.dropout and self.empty_prompt is not None:
-                return Item(sample["key"], sample["latent"], self.empty_prompt, "", info, dropped=True)
+                return Item(sample["key"], sample["latent"], self.empty_prompt, "", info, tensors, dropped=True)
             number = int(pick * len(texts))
         caption = info["captions"][number] if number else sample["caption"]
-        return Item(sample["key"], sample["latent"], texts[number], caption, info)
+        return Item(sample["key"], sample["latent"], texts[number], caption, info, tensors)
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ def _prepare(
         numbers = np.flatnonzero(facts.valid & ~low & ~long)
         left_out = Counter(facts.reason[~facts.valid]) + Counter(low_score=int(low.sum()), too_long=int(long.sum()))
         datasets.append(_Usable(samples, numbers, captions.of(samples) if training else captions))
-        sources.append(Source(samples.path, samples.version, len(numbers), dict(left_out), samples.fingerprint))
+        sources.append(replace(Source.of(samples), size=len(numbers), left_out=dict(left_out)))
         shapes.append(batching.cropped(facts.latent_shape[numbers]))
     if len(channels := np.unique(np.concatenate(shapes)[:, 0])) > 1:
         raise UsageError(
@@ -148,5 +151,6 @@ def _collate(datasets: Sequence[_Usable], batching: Batching, training: bool, ro
         for draw in row:
             dataset = datasets[draw.source]
             sample = dataset.samples[dataset.numbers[draw.sample]]
-            chosen.append(dataset.captions.choose(sample, draw.rng if training else None))
+            tensors = {name: sample[name] for name in dataset.samples.more_tensors}
+            chosen.append(dataset.captions.choose(sample, tensors, draw.rng if training else None))
     return make_batch(items, batching) | {"sources": [draw.source for row in rows for draw in row]}

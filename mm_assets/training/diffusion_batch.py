@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mm_assets.errors import UsageError
 from mm_assets.training.loader import Batch, whole_number
+from mm_assets.training.more_tensors import Tensors, collate_tensors
 from mm_assets.training.patches import patch_grid, patch_view, position_ids
 from mm_assets.training.transport import Spec, zeros
 
@@ -30,6 +31,7 @@ class Item:
     text: torch.Tensor  # [L, D]
     caption: str
     info: Mapping[str, Any]  # its JSON
+    tensors: Tensors  # those that columns made
     dropped: bool = False  # `text` is the empty prompt's
 
 
@@ -131,7 +133,7 @@ def make_batch(rows: Sequence[Sequence[Item]], batching: Batching) -> Batch:
     batch: Batch = {"keys": [item.key for item in items], "captions": [item.caption for item in items], **fields}
     if batching.max_seq_length is not None:
         batch["max_seqlen"] = max(lengths)
-    return batch | {"padding_mask": None}
+    return batch | {"padding_mask": None} | collate_tensors([item.tensors for item in items])
 
 
 def _bits(tensor: torch.Tensor) -> NDArray[Any]:

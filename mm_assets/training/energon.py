@@ -19,6 +19,7 @@ from mm_assets.training.diffusion import Captions
 from mm_assets.training.diffusion_batch import Batching, make_batch
 from mm_assets.training.loader import Batch
 from mm_assets.training.members import decode_diffusion
+from mm_assets.training.more_tensors import decode_tensors, dtypes_of, require_same_tensors
 from mm_assets.training.packing import plan_packs
 
 try:
@@ -93,7 +94,7 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
             "key": str(found.info.get("key", sample["__key__"])),
             "caption": found.info.get("caption", ""),
         }
-        item = self.captions.choose(decoded, _seeded if self.training else None)
+        item = self.captions.choose(decoded, decode_tensors(sample["files"]), _seeded if self.training else None)
         return {**basic_sample_keys(sample), "items": [item], "tokens": tokens}
 
     def select_samples_to_pack(self, samples: list[Sample]) -> list[list[Sample]]:
@@ -115,7 +116,10 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
 
     @stateless  # type: ignore[untyped-decorator]
     def batch(self, samples: list[Sample]) -> Batch:
-        return make_batch([sample["items"] for sample in samples], self.batching)
+        rows = [sample["items"] for sample in samples]
+        # Energon blends datasets itself, and shows none of their manifests.
+        require_same_tensors([(f"sample {item.key!r}", dtypes_of(item.tensors)) for row in rows for item in row])
+        return make_batch(rows, self.batching)
 
 
 def _seeded() -> np.random.Generator:

@@ -5,7 +5,7 @@ A task supplies only a `Feed`: how many samples each dataset has, and a function
     def clip_loader(path, batch_size, *, split="train", image_size=224, **options: Unpack[LoaderOptions]) -> Loader:
         def prepare(paths: list[Any], training: bool) -> Feed:
             datasets = [open_dataset(path, split) for path in paths]
-            sources = [Source(one.path, one.version, len(one), fingerprint=one.fingerprint) for one in datasets]
+            sources = [Source.of(one) for one in datasets]
             return Feed(sources, ClipBatches(datasets, image_size, training))
 
         return Loader(path, prepare, batch_size, split, **options)
@@ -28,8 +28,10 @@ from torch.utils.data import DataLoader
 
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.training.blend import Paths, read_blend, resumed_paths
+from mm_assets.training.more_tensors import require_same_tensors
 from mm_assets.training.order import Draw, Epoch, Order, Remainder, deal
 from mm_assets.training.passes import Batches, Pass, Requests
+from mm_assets.training.samples import Samples
 from mm_assets.training.transport import BUFFERS_PER_WORKER, Parcel
 
 logger = logging.getLogger(__name__)
@@ -47,6 +49,12 @@ class Source:
     size: int
     left_out: Mapping[str, int] = field(default_factory=dict)  # reason -> count, not part of `size`
     fingerprint: str | None = None  # of the content, where `version` is only a number; a resume refuses another
+    tensors: Mapping[str, str] = field(default_factory=dict)  # name -> dtype, of those that columns made
+
+    @classmethod
+    def of(cls, samples: Samples) -> Source:
+        """All of an opened split."""
+        return cls(samples.path, samples.version, len(samples), {}, samples.fingerprint, samples.more_tensors)
 
 
 @dataclass(frozen=True)
@@ -289,6 +297,7 @@ class Loader(DataLoader[Batch]):
         )
 
     def _open(self, feed: Feed) -> None:
+        require_same_tensors([(source.path, source.tensors) for source in feed.sources])
         weights = self._weights if self.training else None
         for source, weight in zip(feed.sources, weights or [0.0] * len(feed.sources), strict=True):
             reasons = ", ".join(f"{count} {reason}" for reason, count in source.left_out.items() if count)

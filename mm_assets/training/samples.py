@@ -7,7 +7,7 @@ import hashlib
 import operator
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, SupportsIndex
@@ -15,15 +15,17 @@ from typing import Any, SupportsIndex
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
 
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.shards.dataset import Dataset, NotFound, find_version
 from mm_assets.shards.foreign import cached_scan, find_tars, sample_places
-from mm_assets.shards.layouts import as_score, read_diffusion
+from mm_assets.shards.layouts import MORE_TENSORS, as_score, read_diffusion
 from mm_assets.shards.ranges import RangeReader, TarFile
 from mm_assets.storage import open_storage
 from mm_assets.training.members import decode_sample
+from mm_assets.training.more_tensors import decode_tensors, dtypes_of
 from mm_assets.urls import is_url, public_url
 
 Location = str | os.PathLike[str]
@@ -71,6 +73,8 @@ class Samples:
         self.dataset = dataset
         self.version = dataset.manifest.version if dataset else None
         self.task: str | None = dataset.manifest.task if dataset else None
+        self.more_tensors = dataset.manifest.more_tensors if dataset else {}
+        """The dtype of each tensor that a column made."""
         self._tars = list(tars)
         self._starts = [0, *np.cumsum(counts).tolist()]
         self._keys = places["key"].cast(pa.large_string()).combine_chunks()
@@ -90,7 +94,7 @@ class Samples:
         return isinstance(key, str) and bool(self.indices(key))
 
     def __getitem__(self, item: SupportsIndex | str) -> dict[str, Any]:
-        """A sample's `key`, `caption`, `json` and decoded members. A key with several clips gives the first."""
+        """A sample's `key`, `caption`, `json`, tensors and decoded members. Of a key's several clips, the first."""
         if isinstance(item, str):
             if not (found := self.indices(item)):
                 raise KeyError(
@@ -98,12 +102,26 @@ class Samples:
                 )
             item = found[0]
         key, files = self.key(item), self.files(item)
+        if tensors := self.decode_tensors(item, files):
+            del files[MORE_TENSORS]
         try:
-            return decode_sample(key, files)
+            return decode_sample(key, files) | tensors
         except MemoryError:
             raise
         except Exception as error:
-            raise DatasetError(f"The sample {key!r} in {self.shard(item)} cannot be decoded: {error}") from error
+            raise self._undecodable(item, error) from error
+
+    def decode_tensors(self, i: SupportsIndex, files: Mapping[str, bytes]) -> dict[str, torch.Tensor]:
+        """A sample's `more_tensors`, from its `files`."""
+        if not self.more_tensors:
+            return {}
+        try:
+            tensors = decode_tensors(files)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._undecodable(i, error) from error
+        if (found := dtypes_of(tensors)) != self.more_tensors:
+            raise self._undecodable(i, f"it has the tensors {found}, but the manifest lists {self.more_tensors}.")
+        return tensors
 
     def key(self, i: SupportsIndex) -> str:
         key: str = self._keys[self._position(i)].as_py()
@@ -154,6 +172,9 @@ class Samples:
             valid=reason == "",
             reason=reason,
         )
+
+    def _undecodable(self, i: SupportsIndex, problem: object) -> DatasetError:
+        return DatasetError(f"The sample {self.key(i)!r} in {self.shard(i)} cannot be decoded: {problem}")
 
     def _scan(self, shard: int) -> pa.Table:
         rows = []

@@ -45,6 +45,7 @@ class Outbox:
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
         self._taken: list[torch.Tensor] = []  # for the batch being made
+        self._used = 0  # bytes of the buffer taken last
 
     def parcel(self, make_batch: Callable[[], object]) -> Parcel:
         token = _packing.set(self)
@@ -69,15 +70,22 @@ class Outbox:
             self._buffers = [*busy, buffer][-BUFFERS_PER_WORKER:]
         buffer[0] = 1
         self._taken.append(buffer)
+        self._used = size
         return buffer
 
     def _gather(self, tensors: list[torch.Tensor]) -> tuple[list[Place], int]:
         """Get all tensors into the buffer taken last. Returns their places, and the bytes in use."""
-        if self._taken and tensors:
+        if self._taken:
+            # What `zeros` made stays where it is, if the other tensors fit behind it.
             buffer = self._taken[-1]
             places = [(tensor.data_ptr() - buffer.data_ptr(), tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-            if all(0 < place[0] < len(buffer) for place in places) and all(t.is_contiguous() for t in tensors):
-                return places, max(place[0] + tensor.nbytes for place, tensor in zip(places, tensors, strict=True))
+            others = [n for n, t in enumerate(tensors) if not (0 < places[n][0] < self._used and t.is_contiguous())]
+            behind, size = _lay_out([places[n][1:] for n in others], self._used)
+            if size <= len(buffer):
+                for n, place in zip(others, behind, strict=True):
+                    places[n] = place
+                    _view(buffer, place).copy_(tensors[n])
+                return places, size
         places, size = _lay_out([(tensor.shape, tensor.dtype) for tensor in tensors])
         buffer = self.take(size)
         for tensor, place in zip(tensors, places, strict=True):
@@ -145,8 +153,8 @@ class _Unpickler(pickle.Unpickler):
         return self.tensors[number]
 
 
-def _lay_out(specs: Sequence[Spec]) -> tuple[list[Place], int]:
-    places, size = [], ALIGNMENT
+def _lay_out(specs: Sequence[Spec], start: int = ALIGNMENT) -> tuple[list[Place], int]:
+    places, size = [], start
     for shape, dtype in specs:
         places.append((size, tuple(shape), dtype))
         size += -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT

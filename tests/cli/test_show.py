@@ -16,7 +16,7 @@ from mm_assets.report.tables import Table as Parquet
 from mm_assets.storage import open_storage
 from tests.media.files import played, psnr
 from tests.projects import Project, clip, picture
-from tests.published import Row, chat, publish
+from tests.published import KINDS, Row, chat, publish
 from tests.report.tables import column_of, use_encoder
 from tests.s3 import s3  # noqa: F401
 
@@ -130,6 +130,25 @@ def test_the_tasks_that_store_media_are_told_and_saved_also_from_a_url(tmp_path,
     assert "assistant: No." in show(path, "two", "--save", tmp_path / "two.png")
     assert [(tmp_path / name).read_bytes() for name in ("two.png", "two.1.bmp")] == [content for _, content in media]
     assert "only text" in show(path, "b", "--save", tmp_path / "b.png", status=2)
+
+
+@pytest.mark.parametrize(("task", "layout"), KINDS)
+def test_tensors_are_listed_with_their_types_and_shapes(tmp_path, task, layout):
+    path = publish(tmp_path, [Row("a", tensors={"boxes": np.ones((2, 4), np.uint16)})], task=task, layout=layout)
+    expected = {"text": ("float16", [4, 8]), "latent": ("bfloat16", [16, 1, 4, 4])} if task == "diffusion" else {}
+    expected["boxes"] = ("uint16", [2, 4])
+    assert show(path, "--json")["tensors"] == {name: dtype for name, (dtype, _) in expected.items()}
+    told = show(path, "a", "--json")["tensors"]
+    assert {name: (tensor["dtype"], tensor["shape"]) for name, tensor in told.items()} == expected
+    assert "boxes: uint16\n" in show(path) and "boxes: uint16 [2, 4]\n" in show(path, "a")
+
+
+def test_save_takes_no_tensor_for_media(tmp_path):
+    rows = [Row("a", tensors={"dino": np.ones(2)})]
+    saved = show(publish(tmp_path / "clip", rows, task="clip"), "a", "--save", tmp_path / "a.png", "--json")["saved"]
+    assert saved == [f"{tmp_path}/a.png"]
+    path = publish(tmp_path / "conversation", rows, task="conversation")
+    assert "only text" in show(path, "a", "--save", tmp_path / "b.png", status=2)
 
 
 def test_a_datasets_own_code_runs_only_when_the_user_names_its_recipe(tmp_path, monkeypatch):

@@ -5,13 +5,17 @@ import sys
 from collections import Counter
 from typing import get_args
 
+import numpy as np
 import pytest
 
 from mm_assets.errors import Reason
 from mm_assets.report.distributions import distributions
+from mm_assets.report.gallery import stored_gallery
+from mm_assets.report.page import write_report
 from mm_assets.report.rejects import ADVICE
 from mm_assets.report.tables import Table as Parquet
 from mm_assets.shards.dataset import Dataset
+from mm_assets.storage import open_storage
 from tests.projects import TASKS, Project, picture
 from tests.published import Row, publish
 from tests.report.tables import Table, column_of, use_encoder
@@ -111,11 +115,23 @@ def test_repeated_media_is_found_by_content_and_across_splits(tmp_path):
     assert "Validation overlaps training" in report_of(result)
 
 
+def test_a_card_shows_the_stored_made_columns_as_text_and_no_tensor_as_a_picture(tmp_path):
+    kept = {"motion": 1 / 3, "sign": HOSTILE, "faces": None, "year": 1999}
+    dataset = Dataset(publish(tmp_path, [Row(kept=kept, tensors={"dino": np.ones(2)})], task="control"))
+    columns = {name: {} for name in ("motion", "sign", "faces", "dino", "not_stored")}
+    manifest = dataset.manifest.model_copy(update={"recipe": dataset.manifest.recipe | {"columns": columns}})
+    storage = open_storage(tmp_path)
+    gallery = stored_gallery(storage, "versions/1", Parquet(storage, "versions/1/index.parquet"), 1)
+    write_report(storage, "versions/1", manifest, gallery, None)
+    assert [label for label, _ in gallery.typical[0].pictures] == ["picture", "hint"]
+    said = words(dataset, "samples")
+    assert "motion 0.333333 sign &lt;script&gt;" in said and said.endswith("faces empty")
+    assert "year" not in said and "<script" not in report_of(dataset)
+
+
 def test_each_bar_counts_the_values_that_its_label_spans(tmp_path):
     rows = [Row(shape=(1, 1 + n % 12, 2 + 2 * (n % 7), 2 + 2 * (n % 11)), tokens=1 + n) for n in range(40)]
-    found = distributions(
-        Parquet(Dataset(publish(tmp_path, rows, samples_per_shard=40)).storage, "index.parquet"), "diffusion"
-    )
+    found = distributions(Parquet(Dataset(publish(tmp_path, rows, samples_per_shard=40)).storage, "index.parquet"))
     for name, values in {
         "tokens": [row.tokens for row in rows],
         "frames": [4 * row.shape[1] - 3 for row in rows],

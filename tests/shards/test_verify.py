@@ -71,6 +71,7 @@ def test_damage_to_any_file_is_a_problem_that_names_it(version, damage):
     [
         ({"format_version": 2, "shards": "a new form"}, "format_version 2, and this mm-assets reads up to 1. Upgrade"),
         ({"rows": 9}, "Of 9 rows, 6 are packed and 2 rejected"),
+        ({"task": "clip"}, "task, clip, is not that of its recipe"),
         ({"samples": 7}, "counts 7 samples"),
         ({"packed": 5, "rows": 7}, "6 packed rows, but the manifest counts 5"),
         ({"rejected_by_reason": {}}, "reasons"),

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 import webdataset
 import yaml
 from markdown_it import MarkdownIt
@@ -19,16 +21,16 @@ from mm_assets.shards.verify import verify
 from mm_assets.shards.version import Reject, write_version
 from mm_assets.shards.writing import write_shard
 from mm_assets.storage import open_storage
-from tests.published import Row, chat, encoded, latent_of, make_sample, picture_of, publish, text_of
+from tests.published import KINDS, Row, chat, encoded, latent_of, make_sample, picture_of, publish, text_of
 
-CASES = ["diffusion-nemo", "diffusion-plain", "clip-plain", "control-plain", "conversation-plain"]
+CASES = [f"{task}-{layout}{more}" for task, layout in KINDS for more in ("", "-tensors")]
 TRAIN, VAL = [f"row-{n}" for n in range(8)], ["row-8"]
 
 
 @pytest.fixture(scope="module", params=CASES)
 def version(request, tmp_path_factory):
     """The first five samples are alike, as `datasets` guesses from those; then come clips, captions and media."""
-    task, layout = request.param.split("-")
+    task, layout, *more = request.param.split("-")
     jpeg = encoded(picture_of("a"))
     rows = [Row(kept={"score": None, "tag": None})] * 5 + [
         Row(shape=(16, 3, 2, 4), kept={"score": 1.5, "tag": "x"}),
@@ -38,6 +40,8 @@ def version(request, tmp_path_factory):
         ),
         Row(),
     ]
+    if more:
+        rows = [replace(row, tensors={"boxes": np.ones((n, 4), np.uint16)}) for n, row in enumerate(rows)]
     return Path(publish(tmp_path_factory.mktemp("out"), rows, task=task, layout=layout, val=1, samples_per_shard=6))
 
 
@@ -79,6 +83,9 @@ def test_hugging_face_datasets_reads_every_sample(version, tmp_path, monkeypatch
     sample = splits["train"][5]
     if ".pth" in sample:
         assert np.array_equal(sample[".pth"], latent_of("row-5", (16, 3, 2, 4)))
+    if Dataset(version).manifest.more_tensors:
+        stored = sample.get("more_tensors.safetensors") or sample[".more_tensors.safetensors"]
+        assert safetensors.numpy.load(stored)["boxes"].shape == (5, 4)
     if "1.jpg" in sample:
         assert (sample["1.jpg"], splits["train"][7]["1.jpg"].size) == (None, (48, 32))
 

@@ -47,6 +47,13 @@ def test_a_batch_built_in_the_buffer_is_zero_where_nothing_was_written():
     assert batch["wide"].tolist() == [[0] * 5, [0, 0, 9, 0, 0]]
 
 
+@pytest.mark.parametrize("length", [3, 10_000], ids=["fits behind", "needs a larger buffer"])
+def test_tensors_from_elsewhere_join_a_batch_that_was_built_in_the_buffer(length):
+    batch = from_a_worker(lambda rows: in_place(rows) | {"list": [torch.arange(length), torch.ones(0, 2)]})
+    assert batch["wide"].tolist() == [[0] * 5, [0, 0, 9, 0, 0]] and not batch["odd"].any()
+    assert batch["list"][0].tolist() == list(range(length)) and batch["list"][1].shape == (0, 2)
+
+
 def marked(rows):
     [[draw]] = rows
     batch = zeros({"marks": ((40 + draw.sample % 7 * 30,), torch.int64)})

@@ -21,6 +21,7 @@ from mm_assets.training.conversation.reading import Conversations, open_conversa
 from mm_assets.training.conversation.templates import Template
 from mm_assets.training.conversation.truncation import truncate
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, whole_number
+from mm_assets.training.more_tensors import Tensors, collate_tensors
 from mm_assets.training.pixels import OPENAI_MEAN, OPENAI_STD, Normalization, read_picture, read_size
 
 
@@ -103,6 +104,7 @@ class Encoded:
     labels: torch.Tensor  # [L]
     media: list[list[torch.Tensor]]  # for each media token, its tiles [3, H, W]
     length: int  # with each tile counted as its embeddings
+    tensors: Tensors
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class SampleEncoder:
     decoder_seq_length: int | None
 
     def __call__(self, dataset: Conversations, number: int) -> Encoded:
-        key, conversation, files = dataset.read(number)
+        key, conversation, files, tensors = dataset.read(number)
         name = f"Conversation {key!r} of {dataset.source.path}"
         tokens, labels = self.label(conversation)
         if (labels == IGNORE).all():
@@ -134,7 +136,7 @@ class SampleEncoder:
         tokens, labels = cut
         count = int((tokens < 0).sum())
         length = len(tokens) - count + sum(embeddings[:count])
-        return Encoded(key, torch.from_numpy(tokens), torch.from_numpy(labels), media[:count], length)
+        return Encoded(key, torch.from_numpy(tokens), torch.from_numpy(labels), media[:count], length, tensors)
 
     def _tiles(self, kind: str, file: bytes, name: str) -> list[torch.Tensor]:
         if kind == "image":
@@ -166,6 +168,7 @@ class ConversationBatches:
             "media": self._joined([tile for tiles in media for tile in tiles]),
             "num_media_tiles": torch.tensor([len(tiles) for tiles in media], dtype=torch.int32),
             "keys": [sample.key for sample in samples],
+            **collate_tensors([sample.tensors for sample in samples]),
         }
 
     def _joined(self, tiles: list[torch.Tensor]) -> torch.Tensor | list[torch.Tensor]:

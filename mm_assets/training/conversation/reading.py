@@ -22,6 +22,7 @@ from mm_assets.sources.keys import media_names, naming, validation_ranks
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import SourceRow, read_rows
 from mm_assets.training.loader import Source
+from mm_assets.training.more_tensors import Tensors
 from mm_assets.training.samples import Samples, open_dataset
 from mm_assets.urls import is_url, public_url
 
@@ -38,6 +39,7 @@ class Stored(NamedTuple):
     key: str
     conversation: dict[str, Any]
     media: list[bytes]
+    tensors: Tensors
 
 
 class Conversations(Protocol):
@@ -68,12 +70,13 @@ class Built:
         if samples.task != "conversation":
             raise UsageError(f"{samples.path} is a `{samples.task}` dataset. Read it with {samples.task}_loader.")
         self._samples = samples
-        self.source = Source(samples.path, samples.version, len(samples), fingerprint=samples.fingerprint)
+        self.source = Source.of(samples)
 
     def read(self, number: int) -> Stored:
         files = self._samples.files(number)
         info = json.loads(files["json"])
-        return Stored(self._samples.key(number), info["conversation"], [files[name] for name in info["files"]])
+        media, tensors = [files[name] for name in info["files"]], self._samples.decode_tensors(number, files)
+        return Stored(self._samples.key(number), info["conversation"], media, tensors)
 
 
 class Direct:
@@ -123,7 +126,7 @@ class Direct:
             media = [self._content(cell) for cell in cells]
         except BadSample as fault:
             raise DatasetError(f"Conversation {record['key']!r} of {self.source.path}: {fault.detail}") from None
-        return Stored(record["key"], json.loads(record["conversation"]), media)
+        return Stored(record["key"], json.loads(record["conversation"]), media, {})
 
     @property
     def _locator(self) -> Locator:
