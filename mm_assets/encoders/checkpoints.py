@@ -6,15 +6,44 @@ import importlib.util
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from mm_assets.encoders.repositories import Repository
-from mm_assets.errors import RecipeError
+from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.grid import Grid
 
 T5_FAMILY = ("t5", "mt5", "umt5")
 AUTOENCODERS = ("AutoencoderKLCosmos", "AutoencoderKLWan", "AutoencoderKL")
+# The diffusers pipelines that run T5 as mm-assets does. The tests compare each with its own `encode_prompt`.
+TESTED_PIPELINES = (
+    "AnyFlowFARPipeline",
+    "AnyFlowPipeline",
+    "AuraFlowPipeline",
+    "ChronoEditPipeline",
+    "Cosmos2TextToImagePipeline",
+    "Cosmos2VideoToWorldPipeline",
+    "CosmosTextToWorldPipeline",
+    "CosmosVideoToWorldPipeline",
+    "HeliosPipeline",
+    "HeliosPyramidPipeline",
+    "Kandinsky3Img2ImgPipeline",
+    "Kandinsky3Pipeline",
+    "LTXConditionPipeline",
+    "LucyEditPipeline",
+    "MochiPipeline",
+    "SkyReelsV2DiffusionForcingImageToVideoPipeline",
+    "SkyReelsV2DiffusionForcingPipeline",
+    "SkyReelsV2DiffusionForcingVideoToVideoPipeline",
+    "SkyReelsV2ImageToVideoPipeline",
+    "SkyReelsV2Pipeline",
+    "WanAnimatePipeline",
+    "WanImageToVideoPipeline",
+    "WanPipeline",
+    "WanVACEPipeline",
+    "WanVideoToVideoPipeline",
+)
 
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _COSMOS_NAME = re.compile(r"(?<![A-Za-z])([CD])(?:V(\d+)x|I)(\d+)x\d+")
@@ -40,6 +69,7 @@ class Part:
 
 def find_t5(repository: Repository, subfolder: str | None) -> Part:
     subfolder = _clean(subfolder) if subfolder else _pipeline_folder(repository, "text_encoder")
+    is_pinned = posixpath.join(subfolder, "config.json") in repository.memo.get("json", {})
     config = _config(repository, subfolder, "a T5, Flan-T5 or UMT5")
     if config.get("model_type") not in T5_FAMILY:
         found = config.get("model_type") or config.get("_class_name") or "an unknown kind"
@@ -47,8 +77,30 @@ def find_t5(repository: Repository, subfolder: str | None) -> Part:
             f"{repository.name} holds a model of type {found}. Set text_encoder.model to a T5, Flan-T5 or UMT5, "
             "or text_encoder.subfolder to where one is."
         )
+    # The memo of a pinned hub model may lack model_index.json, and a build with nothing to do must work offline.
+    # Loading the encoder checks again, and fails if the file cannot be fetched.
+    index = None
+    with suppress(MMAssetsError) if is_pinned else nullcontext():
+        index = repository.pipeline_index(subfolder)
+    require_tested_pipeline(repository.name, index)
     weights = _weights(repository, subfolder, ("model.safetensors", "pytorch_model.bin"), is_encoder_weight)
     return Part(repository, subfolder, config, (posixpath.join(subfolder, "config.json"), *weights))
+
+
+def require_tested_pipeline(model: str, index: dict[str, Any] | None) -> None:
+    """`index` is the model_index.json of the pipeline that the T5 belongs to, or None for a T5 on its own."""
+    if index is None:
+        return
+    pipeline = index.get("_class_name") or "pipeline that names no class"
+    if pipeline == "MochiPipeline" and index.get("force_zeros_for_empty_prompt"):
+        pipeline += " with force_zeros_for_empty_prompt"
+    if pipeline not in TESTED_PIPELINES:
+        raise RecipeError(
+            f"The T5 of {model} belongs to a {pipeline}, whose way of running T5 has not been tested. Many pipelines "
+            "attend to padding, change the caption or add a second encoder, so the stored embeddings could be far "
+            "from what the model expects. Set text_encoder.model to a tested pipeline, such as Wan, Cosmos or Mochi "
+            "(docs/encoders.md lists them). If your trainer takes plain T5 states, name a T5 outside any pipeline."
+        )
 
 
 def is_encoder_weight(name: str) -> bool:
@@ -120,7 +172,7 @@ def _pipeline_folder(repository: Repository, component: str) -> str:
         return ""
     index = repository.read_json("model_index.json")
     if component == "text_encoder":
-        # Flux and Stable Diffusion 3 have CLIP first and their T5 after it.
+        # Flux and Stable Diffusion 3 have CLIP first and their T5 after it. Finding it gives the right refusal.
         return next(
             (name for name in sorted(index) if name.startswith(component) and "T5" in str(index[name])), component
         )

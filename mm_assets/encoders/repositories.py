@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,9 @@ class Repository(Protocol):
     def has(self, file: str) -> bool: ...
 
     def read_json(self, file: str) -> dict[str, Any]: ...
+
+    def pipeline_index(self, subfolder: str) -> dict[str, Any] | None:
+        """The model_index.json of the diffusers pipeline that has `subfolder` as a component, if there is one."""
 
     def path(self, file: str) -> Path:
         """The file on this machine, downloaded if need be."""
@@ -70,6 +74,14 @@ class Folder:
     def read_json(self, file: str) -> dict[str, Any]:
         return _read_json(self.root / file, f"{file} of {self.name}")
 
+    def pipeline_index(self, subfolder: str) -> dict[str, Any] | None:
+        # The root may itself be the component, and either the component or the path to it may be a link.
+        for place in (Path(os.path.abspath(self.root / subfolder)), (self.root / subfolder).resolve()):
+            file = place.parent / "model_index.json"
+            if file.is_file() and place.name in (index := _read_json(file, str(file))):
+                return index
+        return None
+
     def path(self, file: str) -> Path:
         return self.root / file
 
@@ -105,6 +117,25 @@ class HubCommit:
         if file not in self.memo["json"]:
             self.memo["json"][file] = _read_json(self.path(file), f"{file} of {self.name}")
         return dict(self.memo["json"][file])
+
+    def pipeline_index(self, subfolder: str) -> dict[str, Any] | None:
+        parent, component = posixpath.split(subfolder)
+        file = posixpath.join(parent, "model_index.json")
+        # An offline listing has only the cached files, so it cannot show that this is no pipeline.
+        is_expected = self.has(file) or (self.memo.get("offline") and component.startswith("text_encoder"))
+        if component and is_expected and file not in self.memo["json"] and not self._cached(file).is_file():
+            # Without a network a listing fails at once, where a download retries for 20 seconds.
+            listing = _listing(self.name, self.memo["commit"])
+            if listing.get("offline"):
+                raise RecipeError(
+                    f"The model hub cannot be reached, and the cached copy of {self.name} has no {file}, which says "
+                    "how its T5 is run. Connect to the network for one build, or name a folder."
+                )
+            self.memo["files"] = listing["files"]
+            self.memo.pop("offline", None)
+        if component and self.has(file) and component in (index := self.read_json(file)):
+            return index
+        return None
 
     def path(self, file: str) -> Path:
         if self._cached(file).is_file():

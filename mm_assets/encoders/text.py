@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, pre_tokenizers
 
 from mm_assets.encoders import devices, t5
-from mm_assets.encoders.checkpoints import Part
+from mm_assets.encoders.checkpoints import Part, require_tested_pipeline
 from mm_assets.encoders.devices import CPU, Resident, Shortage
 from mm_assets.encoders.loading import reading
 from mm_assets.encoders.results import Embedding
@@ -46,6 +46,7 @@ class Tokens:
 
 
 def load_text_encoder(model: Part, tokenizer: Part, settings: TextEncoderSettings) -> BatchedTextEncoder:
+    require_tested_pipeline(settings.model, model.repository.pipeline_index(model.subfolder))
     device = devices.choose_device(settings.device)
     with reading(settings.tokenizer or settings.model):
         vocabulary = load_tokenizer(tokenizer, settings.max_tokens)
