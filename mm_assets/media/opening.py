@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from mm_assets.errors import BadSample
 from mm_assets.media.animations import Animation, is_animation
@@ -48,3 +49,9 @@ def first_picture(media: Still | Footage, geometry: Geometry) -> np.ndarray:
     if frame is None or frame.damaged:
         raise damaged("video")
     return frame.render(geometry)
+
+
+def open_picture(source: Source) -> Image.Image:
+    """Upright 8-bit sRGB at full size; of an animation or a video, the first frame."""
+    with open_media(source, Limits()) as media:
+        return Image.fromarray(first_picture(media, Geometry(media.size, media.size)))

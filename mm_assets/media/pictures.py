@@ -14,7 +14,7 @@ from PIL import Image, ImageFile
 
 from mm_assets.errors import BadSample
 from mm_assets.media.colour import HLG, PQ, profile_transform, to_srgb
-from mm_assets.media.files import Source, damaged, decoding, read_at
+from mm_assets.media.files import damaged, decoding, read_at
 from mm_assets.media.geometry import Geometry, check_pixels
 from mm_assets.media.scaling import UPRIGHT, Orientation, render_frame, render_pixels
 from mm_assets.recipe.model import Limits
@@ -178,12 +178,3 @@ def _mjpeg(data: bytes, reduction: int) -> list[VideoFrame]:
     decoder.thread_count = 1
     decoder.options = {"err_detect": "explode", "lowres": str(reduction.bit_length() - 1)}
     return decoder.decode(av.Packet(data))
-
-
-def open_picture(source: Source, limits: Limits | None = None) -> Image.Image:
-    """Upright 8-bit sRGB at full size; of an animation or a video, the first frame."""
-    # The module that opens every kind of media imports this one.
-    from mm_assets.media.opening import first_picture, open_media
-
-    with open_media(source, limits or Limits()) as media:
-        return Image.fromarray(first_picture(media, Geometry(media.size, media.size)))

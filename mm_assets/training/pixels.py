@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from mm_assets.errors import BadSample, DatasetError, UsageError
-from mm_assets.media.pictures import open_picture
+from mm_assets.media.opening import open_picture
 from mm_assets.training.loader import whole_number
 
 OPENAI_MEAN = (0.48145466, 0.4578275, 0.40821073)

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 
 from mm_assets.errors import BadSample
 from mm_assets.media.jpeg import make_picture
-from mm_assets.media.pictures import open_picture
+from mm_assets.media.opening import open_picture
 from mm_assets.media.probe import Probe, check_decodes, probe
 from mm_assets.recipe.model import Limits, Media
 from tests.media.files import (
