@@ -53,6 +53,8 @@ class Network:
         self.folder.chmod(0o755)
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment = {
+            # These choose BLAS kernels, and the tests compare the cluster's bytes with this process's.
+            **{name: value for name, value in os.environ.items() if name.startswith("OPENBLAS_")},
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": os.pathsep.join(filter(None, (str(Path.cwd()), os.environ.get("PYTHONPATH")))),
             "HOME": str(self.folder),
