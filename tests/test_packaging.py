@@ -1,7 +1,9 @@
 """What an installation outside the checkout needs is in the wheel, or is declared."""
 
 import ast
+import os
 import re
+import subprocess
 import sys
 import tomllib
 import zipfile
@@ -9,6 +11,8 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
+
+from tests.projects import Project
 
 ROOT = Path(__file__).parent.parent
 # Each is pinned by a declared package, whose version decides it.
@@ -49,3 +53,22 @@ def test_every_import_is_a_dependency_or_in_an_extra():
         if not declared & set(map(normal, [COMES_WITH.get(name, name), *providers.get(name, [])]))
     ]
     assert "torch" in third_party and not undeclared
+
+
+def test_building_verifying_and_loading_need_no_pytest(tmp_path):
+    # As sitecustomize, the block reaches the processes that the build starts too.
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules.update(pytest=None, _pytest=None)\n")
+    script = """
+import sys
+import mm_assets
+from mm_assets import training
+from mm_assets.shards.verify import verify
+
+assert sys.modules["pytest"] is None
+assert all(getattr(training, name) for name in training.__all__)
+path = mm_assets.build(sys.argv[1]).path
+assert not verify(path).problems and list(training.diffusion_loader(path))
+"""
+    project = Project(tmp_path / "project", rows=2)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
+    subprocess.run([sys.executable, "-c", script, project.path], env=environment, check=True)
