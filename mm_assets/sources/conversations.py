@@ -31,7 +31,7 @@ _ROLES = {
 }
 
 
-def parse_conversation(record: Mapping[str, Any], img_tags: bool = True) -> tuple[dict[str, Any], list[str | bytes]]:
+def parse_conversation(record: Mapping[str, Any], img_tags: bool) -> tuple[dict[str, Any], list[str | bytes]]:
     """A record's conversation, and its media in the order of the placeholders.
 
     With `img_tags`, an `<img src="...">` in a user's turn is a picture, as in SteerLM's files. Without, it is text,

@@ -27,16 +27,13 @@ _MAX_REDIRECTS = 10
 _ENCODED = re.compile(r"(?:[A-Za-z0-9._~:/?#@!$&'()*+,;=\[\]-]|%[0-9A-Fa-f]{2})*")
 _OUR_FAULT = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
-
-@dataclass(frozen=True)
-class Patience:
-    attempts: int = 4
-    backoff_seconds: float = 0.25  # doubles with each attempt
-    retry_after_seconds: float = 60  # a server that asks for a longer wait is left to the next build
-    stall_seconds: float = 15  # for the headers, and then for each `least_bytes` of the body
-    least_bytes: int = 8192
-    host_failures: int = 16  # URLs in a row, after which a host gets no retries
-    host_rest_seconds: float = 120  # and is not asked at all, if they failed by silence
+ATTEMPTS = 4
+BACKOFF_SECONDS = 0.25  # doubles with each attempt
+RETRY_AFTER_SECONDS = 60  # a server that asks for a longer wait is left to the next build
+STALL_SECONDS = 15.0  # for the headers, and then for each LEAST_BYTES of the body
+LEAST_BYTES = 8192
+HOST_FAILURES = 16  # URLs in a row, after which a host gets no retries
+HOST_REST_SECONDS = 120  # and is not asked at all, if they failed by silence
 
 
 @dataclass
@@ -62,8 +59,7 @@ _SILENT = "stalled, or came too slowly"
 class Client:
     """A pool of connections, for use within one event loop."""
 
-    def __init__(self, patience: Patience, hosts: dict[str, Host]) -> None:
-        self._patience = patience
+    def __init__(self, hosts: dict[str, Host]) -> None:
         self._hosts = hosts
         # aiohttp's own `trust_env` goes through a thread twice for each request.
         self._proxies = urllib.request.getproxies()
@@ -84,12 +80,11 @@ class Client:
 
     async def get(self, url: str, consume: Callable[[aiohttp.ClientResponse], Awaitable[T]]) -> T | BadSample:
         """What `consume` makes of the answer. It is called again for each attempt."""
-        patience = self._patience
         host = self._hosts.setdefault(url.partition("://")[2].partition("/")[0], Host())
         failure = Failure(_SILENT)
         if time.monotonic() >= host.resting_until:
             silences = 0
-            for attempt in range(1, patience.attempts + 1):
+            for attempt in range(1, ATTEMPTS + 1):
                 try:
                     result = await self._attempt(url, consume)
                 except Failure as error:
@@ -98,25 +93,20 @@ class Client:
                     host.failures, host.resting_until = 0, 0.0
                     return result
                 silences += failure.silent
-                hopeless = failure.lasting or silences == 2 or failure.wait > patience.retry_after_seconds
+                hopeless = failure.lasting or silences == 2 or failure.wait > RETRY_AFTER_SECONDS
                 # A server that says when to come back is alive, however often it says so.
-                if (
-                    hopeless
-                    or attempt == patience.attempts
-                    or (host.failures >= patience.host_failures and not failure.wait)
-                ):
+                if hopeless or attempt == ATTEMPTS or (host.failures >= HOST_FAILURES and not failure.wait):
                     break
-                backoff = patience.backoff_seconds * 2 ** (attempt - 1) * random.uniform(1, 1.5)
+                backoff = BACKOFF_SECONDS * 2 ** (attempt - 1) * random.uniform(1, 1.5)
                 await asyncio.sleep(max(failure.wait, backoff))
             host.failures = 0 if failure.lasting else host.failures + 1
-            if failure.silent and host.failures >= patience.host_failures:
-                host.resting_until = time.monotonic() + patience.host_rest_seconds
+            if failure.silent and host.failures >= HOST_FAILURES:
+                host.resting_until = time.monotonic() + HOST_REST_SECONDS
         return download_fault(url, failure)
 
     async def read(self, response: aiohttp.ClientResponse, take: Callable[[bytes], Awaitable[None]]) -> None:
         """Pass the body to `take`, whose own time does not count as a stall."""
-        patience = self._patience
-        seconds, owed = patience.stall_seconds, patience.least_bytes
+        seconds, owed = STALL_SECONDS, LEAST_BYTES
         while not response.content.at_eof():
             block = response.content.read_nowait()
             if not block:
@@ -126,14 +116,14 @@ class Client:
                 seconds -= time.monotonic() - began
             owed -= len(block)
             if owed <= 0:
-                seconds, owed = patience.stall_seconds, patience.least_bytes
+                seconds, owed = STALL_SECONDS, LEAST_BYTES
             await take(block)
 
     async def _attempt(self, url: str, consume: Callable[[aiohttp.ClientResponse], Awaitable[T]]) -> T:
         try:
             target = _parsed(url)
             for _ in range(_MAX_REDIRECTS + 1):
-                async with asyncio.timeout(self._patience.stall_seconds):
+                async with asyncio.timeout(STALL_SECONDS):
                     response = await self._session.get(target, allow_redirects=False, proxy=self._proxy(target))
                 async with response:
                     if response.status not in _REDIRECTS or "Location" not in response.headers:

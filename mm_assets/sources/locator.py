@@ -20,7 +20,7 @@ from mm_assets.sources.stores import list_stamps, names_in_subfolders, object_st
 from mm_assets.urls import is_url, public_url
 
 if TYPE_CHECKING:
-    from mm_assets.sources.downloads import Host, Patience
+    from mm_assets.sources.downloads import Host
 
 __all__ = ["Locator", "file_signature"]
 
@@ -38,9 +38,8 @@ class _Object:
 class Locator:
     """Finds the media of one recipe. It remembers listings and dead hosts, so make a new one for each step."""
 
-    def __init__(self, recipe: Recipe, patience: Patience | None = None) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._patience = patience
         self._by_base_name = recipe.task == "conversation"
         root = recipe.source.root
         self._root = located(recipe, root) if root else source_folder(recipe)
@@ -81,10 +80,9 @@ class Locator:
         if not any(isinstance(job, str) or _is_remote(job) for job in jobs):
             yield from (job() for job in jobs if not isinstance(job, str))
             return
-        from mm_assets.sources.downloads import Patience
         from mm_assets.sources.prefetch import prefetch
 
-        yield from prefetch(jobs, self._recipe.limits, self._patience or Patience(), self._hosts)
+        yield from prefetch(jobs, self._recipe.limits, self._hosts)
 
     def _job(self, typed: str) -> str | Callable[[], bytes | BadSample]:
         """An HTTP URL, or a call that reads the content."""

@@ -16,7 +16,7 @@ import aiohttp
 
 from mm_assets.errors import BadSample
 from mm_assets.recipe.model import Limits
-from mm_assets.sources.downloads import Client, Failure, Host, Patience, download_fault
+from mm_assets.sources.downloads import Client, Failure, Host, download_fault
 
 CONNECTIONS = 64
 STORE_READS = 16
@@ -30,8 +30,8 @@ Job = str | Callable[[], bytes | BadSample]
 Result = bytes | BadSample
 
 
-def prefetch(jobs: Sequence[Job], limits: Limits, patience: Patience, hosts: dict[str, Host]) -> Iterator[Result]:
-    fetcher = _Fetcher(jobs, limits, Client(patience, hosts))
+def prefetch(jobs: Sequence[Job], limits: Limits, hosts: dict[str, Host]) -> Iterator[Result]:
+    fetcher = _Fetcher(jobs, limits, Client(hosts))
     loop = asyncio.new_event_loop()
     # Name look-ups run there too, and the default pool has only a few threads.
     loop.set_default_executor(ThreadPoolExecutor(CONNECTIONS, "mm-assets-fetch"))

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from aiohttp import ClientResponse
 
 from mm_assets.errors import BadSample, BuildError, RecipeError
-from mm_assets.sources.downloads import Client, Patience
+from mm_assets.sources.downloads import Client
 
 
 def download_to(url: str, file: BinaryIO) -> None:
@@ -46,7 +46,7 @@ def url_stamp(url: str) -> str:
 
 def _get(url: str, consume: Callable[[Client, ClientResponse], Awaitable[str]]) -> str:
     async def get() -> str | BadSample:
-        async with Client(Patience(), {}) as client:
+        async with Client({}) as client:
             return await client.get(url, lambda response: consume(client, response))
 
     try:

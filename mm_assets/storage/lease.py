@@ -33,8 +33,8 @@ class LeaseLost(BuildError):
 
 
 class Lease:
-    def __init__(self, connection: Connection, url: str, seconds: float) -> None:
-        self._connection, self._url, self._seconds = connection, url, seconds
+    def __init__(self, connection: Connection, url: str) -> None:
+        self._connection, self._url = connection, url
         self._token = secrets.token_hex(16)
         self._tag: str | None = None
         self._renewed = 0.0
@@ -51,7 +51,7 @@ class Lease:
     def confirm(self, always: bool = False) -> None:
         """Raise `LeaseLost` unless it is still held. Unless `always`, a lease that is fresh costs no request."""
         # The wall clock, because the monotonic one stops while a machine is suspended.
-        if always or self._lost or abs(time.time() - self._renewed) > self._seconds / 2:
+        if always or self._lost or abs(time.time() - self._renewed) > LEASE_SECONDS / 2:
             with self._turn:
                 if not self._released:
                     self._lost = self._lost or not self._write()
@@ -62,7 +62,7 @@ class Lease:
             )
 
     def beat(self, stop: threading.Event) -> None:
-        while not stop.wait(self._seconds / 4) and not self._lost:
+        while not stop.wait(LEASE_SECONDS / 4) and not self._lost:
             with contextlib.suppress(StorageError, LeaseLost):
                 self.confirm(always=True)
 
@@ -76,7 +76,7 @@ class Lease:
     def _write(self, held: bool = True) -> bool:
         now = time.time()
         holder = {"token": self._token, "host": _this_host(), "pid": os.getpid()}
-        data = json.dumps({"held": held, **holder, "renewed": now, "seconds": self._seconds}).encode()
+        data = json.dumps({"held": held, **holder, "renewed": now, "seconds": LEASE_SECONDS}).encode()
         tag = swap(self._connection, self._url, data, self._tag)
         if tag is None:
             # A write of ours whose answer was lost looks like a conflict.
@@ -98,8 +98,8 @@ class Lease:
 
 
 @contextlib.contextmanager
-def leased(connection: Connection, name: str, wait: bool, seconds: float) -> Iterator[None]:
-    lease = Lease(connection, f"{connection.root}/work/locks/{name}.lock", seconds)
+def leased(connection: Connection, name: str, wait: bool) -> Iterator[None]:
+    lease = Lease(connection, f"{connection.root}/work/locks/{name}.lock")
     pause = 0.05
     while not lease.try_acquire():
         if not wait:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 from mm_assets.errors import DatasetError, MMAssetsError
 from mm_assets.storage.conditional import read_tagged, swap
 from mm_assets.storage.connection import Connection, error_code
-from mm_assets.storage.lease import LEASE_SECONDS, LeaseLost, confirm_leases, leased
+from mm_assets.storage.lease import LeaseLost, confirm_leases, leased
 from mm_assets.storage.protocol import Stat
 from mm_assets.storage.ranged import RangedStream
 
@@ -27,9 +27,8 @@ IN_MEMORY_BYTES = 16 * 1024**2
 class RemoteStorage:
     """An object appears only when its upload is complete, and nothing about objects is cached."""
 
-    def __init__(self, url: str, lease_seconds: float = LEASE_SECONDS) -> None:
+    def __init__(self, url: str) -> None:
         self._connection = Connection(url)
-        self._lease_seconds = lease_seconds
         self.root = self._connection.root
 
     def __repr__(self) -> str:
@@ -136,7 +135,7 @@ class RemoteStorage:
             raise
 
     def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[None]:
-        return leased(self._connection, name, wait, self._lease_seconds)
+        return leased(self._connection, name, wait)
 
     def current(self) -> int | None:
         try:

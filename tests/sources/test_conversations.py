@@ -6,9 +6,12 @@ import pytest
 
 import mm_assets
 from mm_assets.errors import BadSample
-from mm_assets.sources import chunks, text
-from mm_assets.sources.conversations import parse_conversation
+from mm_assets.sources import chunks, conversations, text
 from tests.sources.reading import recipe_for
+
+
+def parse_conversation(row, img_tags=True):
+    return conversations.parse_conversation(row, img_tags)
 
 
 def record(*texts, roles=("human", "gpt"), **columns):

@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 import os
 import socket
 import threading
@@ -8,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mm_assets.sources import prefetch
-from mm_assets.sources.downloads import Patience
+from mm_assets.sources import downloads, prefetch
 from mm_assets.sources.locator import Locator
 from tests.serving import cut_short, endless, gzipped, redirect, reset, serve, stall, status, trickle
 from tests.sources.reading import recipe_for, write_files
 
-QUICK = Patience(backoff_seconds=0.001)
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr(downloads, "BACKOFF_SECONDS", 0.001)
 
 
 @pytest.fixture
@@ -24,9 +25,9 @@ def server(tmp_path):
         yield running
 
 
-def locator_for(server, limits=None, **patience):
+def locator_for(server, limits=None):
     recipe = recipe_for(server.folder, "t.csv", top={"limits": limits or {}})
-    return Locator(recipe, dataclasses.replace(QUICK, **patience))
+    return Locator(recipe)
 
 
 def fetch_one(server, name="a.jpg", **options):
@@ -50,7 +51,7 @@ def test_a_passing_fault_is_tried_again_a_few_times(server, fault):
     result = fetch_one(server, "b.jpg")
     assert (result.reason, result.lasting) == ("download", False)
     # aiohttp itself repeats a request once if its connection is reset.
-    assert QUICK.attempts <= server.requests["b.jpg"] <= QUICK.attempts * (2 if fault is reset else 1)
+    assert downloads.ATTEMPTS <= server.requests["b.jpg"] <= downloads.ATTEMPTS * (2 if fault is reset else 1)
 
 
 @pytest.mark.parametrize("code", [403, 404, 410])
@@ -72,9 +73,11 @@ def test_retry_after_is_waited_for_unless_it_is_too_long(server):
 
 
 @pytest.mark.parametrize("fault", [stall, trickle])
-def test_a_stall_or_a_trickle_is_given_up(server, fault):
+def test_a_stall_or_a_trickle_is_given_up(server, fault, monkeypatch):
     server.always("a.jpg", fault)
-    result = fetch_one(server, stall_seconds=0.15)
+    with monkeypatch.context() as patch:
+        patch.setattr(downloads, "STALL_SECONDS", 0.15)
+        result = fetch_one(server)
     assert ("too slowly" in result.detail, result.lasting) == (True, False)
     assert "limits.download_seconds" in fetch_one(server, limits={"download_seconds": 0.1}).detail
 
@@ -116,9 +119,11 @@ def test_a_malformed_url_or_a_closed_port_costs_its_row(server):
 
 def test_a_silent_host_is_soon_not_asked_any_more(server, monkeypatch):
     monkeypatch.setattr(prefetch, "CONNECTIONS", 4)
+    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(downloads, "HOST_FAILURES", 4)
     server.always("*", stall)
     urls = [server.url(f"{number}.jpg") for number in range(500)]
-    faults = list(locator_for(server, stall_seconds=0.1, host_failures=4).fetch(urls))
+    faults = list(locator_for(server).fetch(urls))
     assert [fault.lasting for fault in faults] == [False] * 500
     assert len(server.requests) <= 8
 

@@ -17,7 +17,7 @@ import fsspec
 import pytest
 
 from mm_assets.errors import DatasetError, UsageError
-from mm_assets.storage import LockHeld, open_storage
+from mm_assets.storage import LockHeld, lease, open_storage
 from mm_assets.storage.connection import StorageError
 from mm_assets.storage.lease import LeaseLost
 from mm_assets.storage.ranged import RangedStream
@@ -159,10 +159,11 @@ def test_a_damaged_current_json_is_an_error(s3):
 
 
 def test_a_lease_lasts_while_its_holder_runs_and_a_stalled_holder_cannot_publish(s3):
-    storage = RemoteStorage(s3, lease_seconds=1)
+    storage = RemoteStorage(s3)
     ours, theirs = fork.Pipe()
 
     def holder():
+        lease.LEASE_SECONDS = 1  # in the forked process alone
         with storage.lock("publish"):
             theirs.send("held")
             theirs.recv()

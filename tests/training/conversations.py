@@ -22,4 +22,4 @@ def record(*texts, **columns):
 
 def conversation(*texts, **columns):
     media = {kind: ["file"] * "".join(texts).count(f"<{kind}>") for kind in ("image", "video")}
-    return parse_conversation(record(*texts, **media, **columns))[0]
+    return parse_conversation(record(*texts, **media, **columns), img_tags=True)[0]
