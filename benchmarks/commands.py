@@ -23,8 +23,8 @@ atexit.register(last_words)
 """
 _COMMAND = "from mm_assets.cli import main; main()"
 _DIRECT = """
-from mm_assets.compute.direct import build_directly
-print(json.dumps(build_directly(sys.argv[1]).to_json()))
+from tests.driving import drive
+print(json.dumps(drive(sys.argv[1]).to_json()))
 """
 
 

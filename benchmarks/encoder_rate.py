@@ -21,12 +21,12 @@ import torch
 
 from benchmarks.inputs import caption, clips, photographs, write_project
 from benchmarks.timing import WORK, alternate, print_ratio
-from mm_assets.compute.direct import build_directly
 from mm_assets.encoders import devices
 from mm_assets.grid import Grid
 from mm_assets.media.decode import decode
 from mm_assets.recipe import load_recipe
 from mm_assets.training import open_dataset
+from tests.driving import drive
 
 _ARCHITECTURES = {"Cosmos": diffusers.AutoencoderKLCosmos, "Wan": diffusers.AutoencoderKLWan}
 _TOLERANCE = {"fp32": 0.004, "bf16": 0.05}
@@ -73,7 +73,7 @@ def compare(
 
     def ours() -> float:
         shutil.rmtree(folder / "out", ignore_errors=True)
-        result = build_directly(recipe)
+        result = drive(recipe)
         # On a GPU the time of a round trip includes that of the batch queued before it, so none is taken off.
         owed = 1 if device.type == "cuda" else min(1, max(len(media) / _ROUND_TRIPS, 1) / _ROWS_PER_ROUND_TRIP)
         started.append(result.seconds - (1 - owed) * result.time["preview"])
@@ -87,7 +87,7 @@ def compare(
     best = min((size for size in sizes if trials[size]), key=trials.get)
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    build_directly(recipe.trial(1))
+    drive(recipe.trial(1))
     seconds = alternate({"ours": ours, "bare": lambda: bare(best, len(media))}, repeats)
 
     samples, expected = open_dataset(folder / "out"), torch.cat(latents).float().cpu()

@@ -20,8 +20,8 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.timing import WORK
-from mm_assets.compute.direct import build_directly
 from mm_assets.shards.verify import verify
+from tests.driving import drive
 from tests.projects import TASKS, Project, tars_of
 from tests.stages.processes import kill_alone
 
@@ -88,7 +88,7 @@ def check_current(project: Project) -> None:
 
 def check_finished(project: Project) -> None:
     check_current(project)
-    expected = build_directly(project.recipe.model_copy(update={"output": "undisturbed"}))
+    expected = drive(project.recipe.model_copy(update={"output": "undisturbed"}))
     if tars_of(project.out / "current") != tars_of(expected.path):
         sys.exit(f"The tars of {project.out}/current differ from those of {expected.path}.")
     if os.readlink(project.out / "current") != f"versions/{expected.version}":

@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mm_assets.errors import MMAssetsError
+    from mm_assets.items import Item, Reject
     from mm_assets.orchestration.building import build
     from mm_assets.orchestration.factory import build_definitions
     from mm_assets.orchestration.resources import ComputeResource, TextEncoderResource, VideoEncoderResource
+    from mm_assets.planning.status import status
     from mm_assets.recipe import Recipe, load_recipe
-    from mm_assets.stages.status import status
-    from mm_assets.stages.summary import BuildResult
+    from mm_assets.report.summary import BuildResult
 
 __all__ = [
     "BuildResult",
     "ComputeResource",
+    "Item",
     "MMAssetsError",
     "Recipe",
+    "Reject",
     "TextEncoderResource",
     "VideoEncoderResource",
     "build",
@@ -29,16 +32,18 @@ __all__ = [
 
 # Imported on first use, so that a trainer that imports mm_assets.training never imports Dagster.
 _MODULES = {
-    "BuildResult": "stages.summary",
+    "BuildResult": "report.summary",
     "ComputeResource": "orchestration.resources",
+    "Item": "items",
     "MMAssetsError": "errors",
     "Recipe": "recipe",
+    "Reject": "items",
     "TextEncoderResource": "orchestration.resources",
     "VideoEncoderResource": "orchestration.resources",
     "build": "orchestration.building",
     "build_definitions": "orchestration.factory",
     "load_recipe": "recipe",
-    "status": "stages.status",
+    "status": "planning.status",
 }
 
 

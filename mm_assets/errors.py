@@ -40,6 +40,10 @@ class BuildError(MMAssetsError):
     """The work failed. What was published before is untouched."""
 
 
+class Unfit(BuildError):
+    """Every shard is built, but the result may not be published."""
+
+
 class DatasetError(MMAssetsError):
     """A dataset is damaged or cannot be read."""
 

@@ -24,12 +24,13 @@ import pyarrow.parquet as pq
 import yaml
 from PIL import Image
 
-from mm_assets.compute.direct import build_directly
+from mm_assets.planning.status import status
 from mm_assets.recipe import load_recipe
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import read_diffusion
 from mm_assets.shards.tensors import bfloat16_to_floats
-from mm_assets.stages.status import status
+from mm_assets.stages import graph
+from tests.driving import drive
 
 TASKS = ("diffusion", "clip", "control", "conversation")
 
@@ -98,8 +99,12 @@ class Project:
     def recipe(self):
         return load_recipe(self.path)
 
-    def build(self, models=None):
-        return build_directly(self.recipe, models)
+    @property
+    def pipeline(self):
+        return graph.pipeline(self.recipe)
+
+    def build(self, models=None, **how):
+        return drive(self.recipe, models, **how)
 
     def status(self):
         return status(self.recipe)
@@ -107,11 +112,11 @@ class Project:
     def from_nothing(self, models=None):
         """The path of today's source and recipe, built into a new output."""
         output = tempfile.mkdtemp(prefix="fresh-", dir=self.folder.parent)
-        return build_directly(self.recipe.model_copy(update={"output": output}), models).path
+        return drive(self.recipe.model_copy(update={"output": output}), models).path
 
     def set(self, **settings):
         self.settings = _merged(self.settings, settings)
-        self.path.write_text(yaml.safe_dump(self.settings))
+        self.path.write_text(yaml.safe_dump(self.settings, sort_keys=False))
 
     def save(self):
         """Write the table. Call it after changing `rows` directly."""
@@ -180,7 +185,8 @@ class Project:
 def _merged(settings, changes):
     merged = dict(settings)
     for name, value in changes.items():
-        merged[name] = _merged(settings.get(name, {}), value) if isinstance(value, dict) else value
+        before = settings.get(name)
+        merged[name] = _merged(before if isinstance(before, dict) else {}, value) if isinstance(value, dict) else value
     return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -193,6 +199,8 @@ def samples_of(path):
         if dataset.manifest.task == "diffusion":
             tensors = read_diffusion(files)
             sample |= {"files": sorted(files), "tensors": [bfloat16_to_floats(tensors.latent), *tensors.texts]}
+            if more := [name for name in files if name.endswith("more_tensors.safetensors")]:
+                sample["more_tensors"] = files[more[0]]
         assert samples.setdefault((row["key"], row["clip"]), sample) is sample, f"{row['key']} is packed twice"
     return samples
 

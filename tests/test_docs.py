@@ -1,11 +1,12 @@
-"""The README and the guide are run, block by block, in an empty folder.
+"""The README, the guide and the page on columns are run, block by block, in an empty folder.
 
-A `sh` block is run a line at a time, and a `python` block with the names of those before it. A `yaml` block that starts
-with `# NAME.yaml` is saved under that name. The lines of a `text` block are what the block before it printed, with `…`
-for what varies.
+A `sh` block is run a line at a time, and a `python` block with the names of those before it. A block that starts with
+`# NAME.yaml` or `# NAME.py` is saved under that name. The lines of a `text` block are what the block before it printed,
+with `…` for what varies.
 """
 
 import io
+import json
 import re
 import shlex
 import subprocess
@@ -16,9 +17,12 @@ import pytest
 import typer
 import yaml
 
+import mm_assets
+from mm_assets import training
 from mm_assets.cli.commands import app
 from mm_assets.recipe import make_recipe
 from mm_assets.recipe.reference import reference
+from mm_assets.shards.dataset import Dataset
 from tests.cli.running import run
 
 ROOT = Path(__file__).parent.parent
@@ -48,6 +52,8 @@ def run_page(page, folder):
     """The names that the page's Python left."""
     names, printed = {}, ""
     for language, code in BLOCK.findall(page.read_text()):
+        if named := re.match(r"# (\S+\.(?:yaml|py))\n", code):
+            (folder / named[1]).write_text(code)
         if language == "sh":
             printed = "".join(run_line(line, folder) for line in code.splitlines())
         elif language == "python":
@@ -56,8 +62,6 @@ def run_page(page, folder):
             printed = output.getvalue()
         elif language == "yaml":
             check_sections(code, folder)
-            if named := re.match(r"# (\S+\.yaml)\n", code):
-                (folder / named[1]).write_text(code)
         else:
             assert language == "text"
             for line in code.splitlines():
@@ -77,6 +81,17 @@ def test_the_guide_runs_and_prints_what_it_shows(tmp_path):
     assert names["loss"] < 1 and not names["loader"].left_out
     assert "A red triangle over the sea at sunset." in names["captions"]
     assert all((tmp_path / name).exists() for name in ("scene-01.png", "out/current/report.html", "out-trial/current"))
+
+
+def test_the_page_on_columns_runs_and_its_filter_drops_some_rows(tmp_path):
+    run_page(ROOT / "docs/columns.md", tmp_path)
+    assert 5 < Dataset(tmp_path / "out").manifest.rejected_by_reason["filtered"] < 40
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    released = json.loads((ROOT / "tests/release/interface.json").read_text())["imports"]
+    assert {*mm_assets.__all__, *training.__all__, *(path.partition(":")[2] for path in released)} <= listed
 
 
 def test_the_recipe_reference_is_up_to_date():

@@ -13,13 +13,13 @@ import pytest
 import torch
 from PIL import Image
 
-from mm_assets.compute.direct import build_directly
 from mm_assets.recipe import load_recipe
 from mm_assets.shards.dataset import Dataset
 from mm_assets.starters import demo
 from mm_assets.starters.drawing import scenes
 from mm_assets.training import open_dataset
 from tests import models
+from tests.driving import drive
 from tests.encoders.samples import PHOTOGRAPHS
 from tests.serving import serve, serve_hub
 
@@ -67,7 +67,7 @@ def test_the_butterflies_recipe_builds(clone, monkeypatch):
         names = ["Papilio glaucus", "Papilio glaucus", "Morpho helenor"]
         pq.write_table(pa.table({"image_url": [*urls, pictures.url("gone")], "name": [*names, "Lost"]}), table)
         monkeypatch.setenv("HF_ENDPOINT", tables.address)
-        result = build_directly(clone / "recipes/butterflies.yaml")
+        result = drive(clone / "recipes/butterflies.yaml")
         monkeypatch.undo()
 
     assert (result.packed, result.rejected_by_reason) == (3, {"download": 1})
@@ -104,7 +104,7 @@ def test_the_wan_recipe_builds(clone):
     models.save_wan_vae(pipeline / "vae", **thin, patch_size=2, in_channels=12, out_channels=12)
     with models.fake_hub(clone / "cache") as hub:
         hub.publish("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", pipeline)
-        result = build_directly(clone / "recipes/wan.yaml")
+        result = drive(clone / "recipes/wan.yaml")
 
     assert (result.packed, result.rejected_by_reason) == (1, {"filtered": 1})
     assert not any(file.startswith("transformer/") for file in hub.downloads)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import gc
 import json
+import logging
 import sys
 
 
 def main() -> None:
     # At Python's own pace, the collector walks all of Dagster's and torch's objects every few shards.
     gc.set_threshold(20_000, 4, 2)
+    # A Ctrl-C that arrives while Dagster closes a connection would be logged with a traceback.
+    logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
     from mm_assets.cli.commands import app
 

@@ -63,9 +63,9 @@ def demo(
 ) -> None:
     """Make a small source and its recipe, and build it."""
     with command(as_json) as show:
-        from mm_assets.starters.demo import write_demo
+        from mm_assets.starters.demo import DEMOS, write_demo
 
-        recipe = write_demo(folder or Path("demo" if task is TaskName.diffusion else f"demo-{task}"), task.value)
+        recipe = write_demo(folder or Path(DEMOS[task.value].name.replace("_", "-")), task.value)
         if build:
             tell(f"Building {recipe}")
             _build(recipe, None, show)
@@ -115,8 +115,7 @@ def _build_as_rank(path: Path, limit: int | None, show: Printer) -> bool:
     if (rank := rank_in(os.environ)) is None:
         return False
     recipe = load_recipe(path)
-    with progress_lines(f"[rank {rank.number}] "):
-        result = build_rank(recipe.trial(limit) if limit else recipe, rank)
+    result = build_rank(recipe.trial(limit) if limit else recipe, rank, progress_lines(f"[rank {rank.number}] "))
     publishing = shlex.join(["mm-assets", "build", str(path), *(["--limit", str(limit)] if limit else [])])
     show({**result.to_json(), "publish_with": publishing}, texts.rank_text(result, publishing))
     return True
@@ -132,8 +131,8 @@ def _build(path: Path, limit: int | None, show: Printer) -> None:
     from mm_assets.orchestration.building import build
 
     try:
-        with progress_bars():
-            result = build(recipe, limit=limit)
+        with progress_bars() as bars:
+            result = build(recipe, limit=limit, listener=bars)
     finally:
         remember_recipe(path)
     show(result.to_json(), texts.build_text(result))
@@ -143,7 +142,7 @@ def _build(path: Path, limit: int | None, show: Printer) -> None:
 def plan(recipe: RecipePath, as_json: Json = False) -> None:
     """Say what build would do and why. Writes nothing, loads no model."""
     with command(as_json) as show:
-        from mm_assets.stages.status import status
+        from mm_assets.planning.status import status
 
         found = status(recipe)
         show(dataclasses.asdict(found), texts.plan_text(found))
@@ -178,7 +177,7 @@ def unpin(dataset: DatasetPath, as_json: Json = False) -> None:
 
 def _pin(path: str, pinned: bool, as_json: bool) -> None:
     with command(as_json) as show:
-        from mm_assets.stages.versions import set_pinned
+        from mm_assets.publishing.versions import set_pinned
 
         dataset = set_pinned(path, pinned)
         show({"path": dataset.path, "version": dataset.manifest.version, "pinned": pinned}, dataset.path)

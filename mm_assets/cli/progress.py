@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task, TaskID, TextColumn
 from rich.text import Text
 
-from mm_assets.stages.ledger import Pending
-from mm_assets.stages.plans import Plan
-from mm_assets.stages.progress import Listener, listening
-from mm_assets.stages.receipts import Receipt
-from mm_assets.stages.tasks import TASKS
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.progress import Due, Listener
+from mm_assets.engine.receipts import Receipt
 
 _LINE_SECONDS = 10
 _REDRAW_SECONDS = 0.1
@@ -46,10 +44,10 @@ class _Bars(Listener):
     def note(self, message: str) -> None:
         self._progress.console.print(self._prefix + message, markup=False, highlight=False, soft_wrap=True)
 
-    def planned(self, plan: Plan, pending: Pending) -> None:
-        self.note(f"Planned {plan.rows:,} rows. Shards out of date: {len(pending):,} of {len(plan.shards):,}.")
-        self._rows = {(stage, shard): plan.by_name[shard].rows for shard, stale in pending.items() for stage in stale}
-        for stage in TASKS[plan.task]:
+    def planned(self, plan: Plan, due: Due) -> None:
+        self.note(f"Planned {plan.rows:,} rows. Shards out of date: {len(due):,} of {len(plan.shards):,}.")
+        self._rows = {(stage, shard): plan.by_name[shard].rows for shard, stages in due.items() for stage in stages}
+        for stage in plan.settings:
             if total := sum(rows for (its_stage, _), rows in self._rows.items() if its_stage == stage):
                 self._progress.add_task(stage, start=False, total=total)
                 self._bars[stage] = self._progress.tasks[-1]
@@ -77,13 +75,13 @@ class _Bars(Listener):
 
 
 @contextmanager
-def progress_bars() -> Iterator[None]:
+def progress_bars() -> Iterator[Listener]:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), _Figures()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress, listening(_Bars(progress)):
-        yield
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        yield _Bars(progress)
 
 
-def progress_lines(prefix: str) -> AbstractContextManager[None]:
+def progress_lines(prefix: str) -> Listener:
     """For one of several processes on a terminal, whose bars would draw over one another."""
-    return listening(_Bars(Progress(console=Console(stderr=True), disable=True), prefix))
+    return _Bars(Progress(console=Console(stderr=True), disable=True), prefix)

@@ -9,9 +9,9 @@ from mm_assets.words import counted, readable_size
 
 if TYPE_CHECKING:
     from mm_assets.compute.ranks import RankResult
+    from mm_assets.planning.status import Status
+    from mm_assets.report.summary import BuildResult
     from mm_assets.shards.verify import Verification
-    from mm_assets.stages.status import Status
-    from mm_assets.stages.summary import BuildResult
     from mm_assets.starters.init import Initialised
 
 _SHOWN_PROBLEMS = 30
@@ -38,7 +38,7 @@ def build_text(result: BuildResult) -> str:
         f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
         f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s."
     )
-    lines += _tiled_lines(result.tiled)
+    lines += [*_computed_lines("Computed", result.computed), *_tiled_lines(result.tiled)]
     if result.time:
         spent = ", ".join(f"{activity} {seconds:.1f} s" for activity, seconds in result.time.items())
         busy = "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of the time."
@@ -51,10 +51,16 @@ def rank_text(result: RankResult, publishing: str) -> str:
         f"Rank {result.rank} of {result.world_size} has its {counted(result.shards_taken, 'shard')} up to date. "
         f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
         f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s.",
+        *_computed_lines("Computed", result.computed),
         *_tiled_lines(result.tiled),
         f"Nothing was published. When all ranks have ended, run this once, outside them: {publishing}",
     ]
     return "\n".join(lines)
+
+
+def _computed_lines(verb: str, counts: dict[str, int]) -> list[str]:
+    listed = ", ".join(f"{counted(count, 'value')} of {name}" for name, count in counts.items())
+    return [f"{verb} {listed}."] if counts else []
 
 
 def _tiled_lines(count: int) -> list[str]:
@@ -67,9 +73,11 @@ def plan_text(status: Status) -> str:
     if status.up_to_date:
         lines.append("Up to date: a build would do nothing.")
     else:
+        bound = " at most" if status.at_most else ""
         lines += [
-            f"A build would encode {counted(status.texts_to_encode, 'text')} and {status.media_to_encode:,} media, "
-            f"in {counted(len(status.pending), 'shard')}:",
+            *_computed_lines(f"A build would compute{bound}", status.to_compute),
+            f"A build would encode{bound} {counted(status.texts_to_encode, 'text')} and "
+            f"{status.media_to_encode:,} media, in {counted(len(status.pending), 'shard')}:",
             *(f"  {reason}" for reason in status.reasons),
         ]
     size = f"Size to expect, with work/: {readable_size(status.estimated_bytes)}"
@@ -95,7 +103,7 @@ def verify_text(found: Verification) -> str:
 
 def init_text(written: Initialised) -> str:
     recipe, source = written.recipe, written.recipe.source
-    guessed = "" if recipe.task == "conversation" else f"media {source.media!r}, caption {source.caption!r}, "
+    guessed = f"media {source.media!r}, caption {source.caption!r}, " if recipe.has_captions else ""
     return (
         f"Wrote {written.path} for {counted(written.guess.rows, 'row')}: task {recipe.task}, {guessed}"
         f"key {repr(source.key) if source.key else 'by default'}, validation {recipe.validation:g}.\n"

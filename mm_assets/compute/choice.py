@@ -2,47 +2,37 @@
 
 from __future__ import annotations
 
-from mm_assets.compute.ahead import AheadRunner, downloads_to_hide
+from mm_assets.compute.allocation import share_of_machine
 from mm_assets.compute.gpus import gpu_for, local_devices
 from mm_assets.compute.inline import InlineRunner
 from mm_assets.compute.local import LocalRunner
 from mm_assets.compute.on_ray import RayRunner
-from mm_assets.compute.seat import Seat, shared_seat
+from mm_assets.compute.runner import Runner
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Compute
-from mm_assets.stages.plans import Plan
-from mm_assets.stages.stage import RAW
 
 _ASSUMED_RAY_WORKERS = 256
 
 
-def runner_for(settings: Compute) -> AheadRunner:
+def runner_for(settings: Compute) -> Runner:
     """Starts nothing and connects to nothing until there is a shard to run."""
     if settings.kind == "ray":
         if settings.devices:
             raise RecipeError("compute.devices is for `kind: local`. On Ray, set gpus_per_worker and workers.")
         if (gpus := settings.gpus_per_worker or 0) > 1 and gpus % 1:
             raise RecipeError(f"compute.gpus_per_worker is {gpus:g}. Ray takes a share of one GPU, or whole GPUs.")
-        return AheadRunner(RayRunner(settings), lambda stop: RayRunner(settings, stop), _only_downloads)
+        return RayRunner(settings)
     devices = local_devices(settings)
     if len(devices) <= 1:
         return runner_here(settings, next(iter(settings.devices), None), 1)
     for device in set(settings.devices):
         gpu_for(device)
-    seats = [shared_seat(settings, device, len(devices)) for device in devices]
-    here = InlineRunner(Seat(decoders=seats[0].decoders))
-    # Without encoders to keep busy, the workers themselves are the quicker way through the stages.
-    return AheadRunner(LocalRunner(seats), lambda stop: here, lambda plan, stage: bool(plan.models))
+    return LocalRunner([share_of_machine(settings, device, len(devices)) for device in devices])
 
 
-def runner_here(settings: Compute, device: str | None, sharers: int) -> AheadRunner:
+def runner_here(settings: Compute, device: str | None, sharers: int) -> Runner:
     """This process, as one of `sharers` on its machine."""
-    runner = InlineRunner(shared_seat(settings, device, sharers))
-    return AheadRunner(runner, lambda stop: runner, lambda plan, stage: True)
-
-
-def _only_downloads(plan: Plan, stage: str) -> bool:
-    return stage == RAW and downloads_to_hide(plan)
+    return InlineRunner(share_of_machine(settings, device, sharers))
 
 
 def width_of(settings: Compute) -> int:

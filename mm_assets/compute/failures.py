@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mm_assets.compute.protocol import ATTEMPTS
+from mm_assets.compute.runner import ATTEMPTS
+from mm_assets.engine.running import StageCall
 from mm_assets.errors import BuildError
-from mm_assets.stages.running import StageCall
 
 _CAUSES = 4
 

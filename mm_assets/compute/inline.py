@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from mm_assets.compute.seat import Seat, vacate_gpu
-from mm_assets.compute.session import current_session
-from mm_assets.stages.receipts import Receipt
-from mm_assets.stages.running import StageCall
+from mm_assets.compute.allocation import Allocation
+from mm_assets.compute.runner import Runner
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.running import StageCall
 
 
 @dataclass(frozen=True)
-class InlineRunner:
-    seat: Seat = field(default_factory=Seat)
+class InlineRunner(Runner):
+    allocation: Allocation
 
     def run(self, call: StageCall, shards: Sequence[str]) -> Iterator[Receipt]:
-        placed, keeps_gpu = self.seat.place(call), current_session().keeps_gpu
-        try:
-            for shard in shards:
-                yield self.seat.run(placed, shard)
-        finally:
-            if call.model and not keeps_gpu:
-                vacate_gpu()
+        placed = self.allocation.place(call)
+        return (self.allocation.run(placed, shard) for shard in shards)
+
+    def in_background(self, call: StageCall, stop: threading.Event) -> Runner | None:
+        return self

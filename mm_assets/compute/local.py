@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from multiprocessing.connection import wait
 
+from mm_assets.compute.allocation import Allocation
 from mm_assets.compute.failures import Failure, lost_too_often
 from mm_assets.compute.inline import InlineRunner
-from mm_assets.compute.protocol import ATTEMPTS
-from mm_assets.compute.seat import Seat
-from mm_assets.compute.session import Session, current_session
+from mm_assets.compute.runner import ATTEMPTS, Runner
 from mm_assets.compute.worker import Worker, pickled_call
-from mm_assets.stages.progress import listeners
-from mm_assets.stages.receipts import Receipt
-from mm_assets.stages.running import StageCall
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.running import StageCall
 
 
-@dataclass(frozen=True)
-class LocalRunner:
+class LocalRunner(Runner):
     """A worker starts when there is a shard for it, and takes the next shard when it has finished one."""
 
-    seats: Sequence[Seat]
+    def __init__(self, allocations: Sequence[Allocation]) -> None:
+        self.allocations = allocations
+        self._idle: list[Worker] = []
+        weakref.finalize(self, _stop_all, self._idle)
 
     def run(self, call: StageCall, shards: Sequence[str]) -> Iterator[Receipt]:
         if call.model and call.model.settings.device not in ("auto", "cpu", "cuda"):
             # The encoder names one device of its own, so there is nothing to share out.
-            return InlineRunner(Seat(threads=self.seats[0].threads)).run(call, shards)
-        return self._run(call, shards, current_session())
+            return InlineRunner(Allocation(threads=self.allocations[0].threads)).run(call, shards)
+        return self._run(call, shards)
 
-    def _run(self, call: StageCall, shards: Sequence[str], session: Session) -> Iterator[Receipt]:
-        pickled, waiting, free = pickled_call(call), deque(shards), deque(self.seats)
+    def in_background(self, call: StageCall, stop: threading.Event) -> Runner | None:
+        # Without encoders to keep busy, the workers themselves are the quicker way through the stages.
+        has_encoders = any(stage.takes_gpu for stage in call.pipeline)
+        return InlineRunner(Allocation(decoders=self.allocations[0].decoders)) if has_encoders else None
+
+    def vacate(self) -> None:
+        super().vacate()
+        for worker in self._idle:
+            worker.vacate()
+
+    def close(self) -> None:
+        _stop_all(self._idle)
+        super().close()
+
+    def _run(self, call: StageCall, shards: Sequence[str]) -> Iterator[Receipt]:
+        pickled, waiting, free = pickled_call(call), deque(shards), deque(self.allocations)
         busy: dict[Worker, str] = {}
         deaths = Counter[str]()
         error: BaseException | None = None
@@ -39,7 +54,7 @@ class LocalRunner:
             # After an error the shards in flight are still finished, since that work is kept.
             while busy or (waiting and not error):
                 while waiting and free and not error:
-                    worker = _worker_for(free.popleft(), session)
+                    worker = self._worker_for(free.popleft())
                     busy[worker] = waiting.popleft()
                     worker.begin(pickled, busy[worker])
                 ready = wait([worker.line for worker in busy])
@@ -51,12 +66,12 @@ class LocalRunner:
                     deaths[shard] += 1
                     if deaths[shard] >= ATTEMPTS:
                         error = error or lost_too_often(call, shard, how)
-                    _tell("note", f"A worker died in {call.stage} of {shard} ({how}).")
+                    call.listener.note(f"A worker died in {call.stage} of {shard} ({how}).")
                     waiting.appendleft(shard)
-                    free.append(worker.seat)
+                    free.append(worker.allocation)
                     continue
                 if isinstance(answer, tuple):
-                    _tell(*answer)
+                    getattr(call.listener, answer[0])(*answer[1:])
                     continue
                 del busy[worker]
                 if isinstance(answer, Failure):
@@ -69,27 +84,24 @@ class LocalRunner:
                     busy[worker] = waiting.popleft()
                     worker.begin(pickled, busy[worker])
                 else:
-                    session.idle.append(worker)
-                    free.append(worker.seat)
+                    self._idle.append(worker)
+                    free.append(worker.allocation)
                 yield answer
             if error:
                 raise error
         finally:
             for worker in busy:
                 worker.stop()
-            for worker in session.idle if call.model and not session.keeps_gpu else ():
-                worker.vacate()
+
+    def _worker_for(self, allocation: Allocation) -> Worker:
+        for worker in [worker for worker in self._idle if worker.allocation == allocation]:
+            self._idle.remove(worker)
+            if worker.process.poll() is None:
+                return worker
+            worker.stop()
+        return Worker(allocation)
 
 
-def _worker_for(seat: Seat, session: Session) -> Worker:
-    for worker in [worker for worker in session.idle if worker.seat == seat]:
-        session.idle.remove(worker)
-        if worker.process.poll() is None:
-            return worker
-        worker.stop()
-    return Worker(seat)
-
-
-def _tell(event: str, *arguments: object) -> None:
-    for listener in listeners():
-        getattr(listener, event)(*arguments)
+def _stop_all(workers: list[Worker]) -> None:
+    while workers:
+        workers.pop().stop()

@@ -11,16 +11,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mm_assets.compute.allocation import UNUSED_GPU, Allocation
 from mm_assets.compute.cluster import connect
 from mm_assets.compute.failures import Failure, lost_too_often
-from mm_assets.compute.protocol import ATTEMPTS
-from mm_assets.compute.seat import Seat, note_unused_gpu
+from mm_assets.compute.runner import ATTEMPTS, Runner
+from mm_assets.engine.plan import PLAN_PATH
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.running import StageCall, output_of
 from mm_assets.errors import BuildError
 from mm_assets.recipe.model import Compute
-from mm_assets.stages.plans import PLAN_PATH
-from mm_assets.stages.progress import listeners
-from mm_assets.stages.receipts import Receipt
-from mm_assets.stages.running import StageCall, output_of
 
 _TASKS_IN_FLIGHT = 2048
 _PATIENCE_SECONDS = 30
@@ -34,7 +33,7 @@ class _Order:
 
     name: str
     call: Any
-    seat: Seat
+    allocation: Allocation
 
 
 _fetched: dict[str, StageCall] = {}
@@ -53,8 +52,8 @@ def run_order(order: _Order, shard: str) -> Receipt | Failure:
                     f"A node of the Ray cluster does not see {storage.url()}. "
                     "Put the output on object storage, or on a disk that every node has at that path."
                 )
-            _fetched[order.name] = order.seat.place(call)
-        return order.seat.run(_fetched[order.name], shard)
+            _fetched[order.name] = order.allocation.place(call)
+        return order.allocation.run(_fetched[order.name], shard)
     except Exception as error:
         return Failure.of(error)
 
@@ -70,7 +69,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class RayRunner:
+class RayRunner(Runner):
     settings: Compute
     stop: threading.Event = field(default_factory=threading.Event)
     """Ends a run from another thread."""
@@ -87,8 +86,13 @@ class RayRunner:
                 "node has the same versions of Python, Ray and mm-assets. Finished shards are kept."
             ) from error
 
+    def in_background(self, call: StageCall, stop: threading.Event) -> Runner | None:
+        """Only downloads are worth the cores that they take from the encoders."""
+        hides_downloads = call.stage == call.pipeline.first and call.plan.fetches and call.plan.models
+        return RayRunner(self.settings, stop) if hides_downloads else None
+
     def _in_tasks(self, ray: Any, call: StageCall, waiting: deque[str]) -> Iterator[Receipt]:
-        order = _Order(secrets.token_hex(8), ray.put(call), Seat(decoders=1))
+        order = _Order(secrets.token_hex(8), ray.put(call), Allocation(decoders=1))
         task = ray.remote(num_cpus=1, max_retries=ATTEMPTS - 1)(run_order)
         running: dict[Any, str] = {}
         error: BaseException | None = None
@@ -119,7 +123,7 @@ class RayRunner:
         For the same reason Ray restarts a dead actor but does not repeat its call, which would wait for that actor.
         """
         cpus, gpus, fit = _shape(ray.nodes(), self.settings, call)
-        order = _Order(secrets.token_hex(8), ray.put(call), Seat(_device(self.settings, gpus), cpus, cpus))
+        order = _Order(secrets.token_hex(8), ray.put(call), Allocation(_device(self.settings, gpus), cpus, cpus))
         kind = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=-1)(Encoder)
         actors: list[Any] = []
         idle: list[Any] = []
@@ -150,7 +154,7 @@ class RayRunner:
                         deaths[shard] += 1
                         if deaths[shard] >= ATTEMPTS:
                             raise lost_too_often(call, shard, _last_line(death)) from None
-                        _note(f"A worker died in {call.stage} of {shard}.")
+                        call.listener.note(f"A worker died in {call.stage} of {shard}.")
                         waiting.appendleft(shard)
                         # Idle actors may have died with the same node, and must not use up the shard's attempts.
                         for doubtful in (actor, *idle):
@@ -164,10 +168,10 @@ class RayRunner:
                         left -= 1
                         # No one hears an actor's notes.
                         if gpus and answer.facts.get("device") == "cpu":
-                            note_unused_gpu(call.plan.token, given=True)
+                            call.listener.note(UNUSED_GPU)
                         yield answer
                 if time.monotonic() - heard > _PATIENCE_SECONDS and not idle and len(waiting) == left:
-                    _note(f"Waiting for Ray to find room for a worker with {cpus} CPU and {gpus:g} GPU.")
+                    call.listener.note(f"Waiting for Ray to find room for a worker with {cpus} CPU and {gpus:g} GPU.")
                     heard = time.monotonic()
         finally:
             for actor in actors:
@@ -176,9 +180,9 @@ class RayRunner:
 
 def _shape(nodes: list[dict[str, Any]], settings: Compute, call: StageCall) -> tuple[int, float, int]:
     """An actor's CPUs and GPUs, and how many such actors the nodes have room for."""
-    assert call.model and call.definition.encoder
+    assert call.model and call.definition.role
     sizes = [(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)) for node in nodes if node["Alive"]]
-    if call.model.settings.device == "cpu" or call.plan.identity(call.definition.encoder).kind == "dct":
+    if call.model.settings.device == "cpu" or call.plan.identity(call.definition.role).kind == "dct":
         gpus = 0.0
     else:
         gpus = float(any(gpu for _, gpu in sizes)) if settings.gpus_per_worker is None else settings.gpus_per_worker
@@ -202,8 +206,3 @@ def _finished(ray: Any, references: list[Any]) -> list[Any]:
 
 def _last_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
-
-
-def _note(message: str) -> None:
-    for listener in listeners():
-        listener.note(message)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mm_assets.compute.choice import runner_for, runner_here, width_of
-from mm_assets.compute.direct import run_stages, stage_calls
+from mm_assets.compute.driver import Driver
 from mm_assets.compute.gpus import local_devices
+from mm_assets.engine.documents import across, read_document, write_document
+from mm_assets.engine.freshness import Freshness
+from mm_assets.engine.pipeline import Models, Pipeline
+from mm_assets.engine.plan import Plan, read_plan
+from mm_assets.engine.progress import SILENT, Listener
+from mm_assets.engine.running import output_of
 from mm_assets.errors import UsageError
 from mm_assets.fingerprints import fingerprint
+from mm_assets.planning.plan import make_plan
+from mm_assets.planning.refusals import check_recipe
 from mm_assets.recipe import Recipe
-from mm_assets.stages.documents import across, read_document, write_document
-from mm_assets.stages.ledger import Ledger
-from mm_assets.stages.plan import Models, recipe_models
-from mm_assets.stages.planning import make_plan
-from mm_assets.stages.plans import Plan, read_plan
-from mm_assets.stages.progress import listening
-from mm_assets.stages.refusals import check_recipe
-from mm_assets.stages.running import output_of
-from mm_assets.stages.summary import Tally
+from mm_assets.report.summary import Tally
+from mm_assets.stages import graph
 from mm_assets.storage import Storage
 
 _LAUNCH = "work/ranks.json"
@@ -49,6 +50,7 @@ class RankResult:
     seconds: float
     published: bool = False
     tiled: int = 0
+    computed: dict[str, int] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -89,9 +91,10 @@ def rank_in(environment: Mapping[str, str]) -> Rank | None:
     return rank if rank.world_size > 1 else None
 
 
-def build_rank(recipe: Recipe, rank: Rank) -> RankResult:
+def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT) -> RankResult:
     """Bring every `world_size`th shard of the plan up to date, with no Dagster instance."""
-    start, storage, models, settings = time.perf_counter(), output_of(recipe), recipe_models(recipe), recipe.compute
+    start, pipeline = time.perf_counter(), graph.pipeline(recipe)
+    storage, models, settings = output_of(recipe), pipeline.models(), recipe.compute
     if settings.kind == "ray":
         raise UsageError("Ranks and `compute.kind: ray` both share out the shards. Run one build, with --no-ranks.")
     if rank.local is None:
@@ -99,25 +102,24 @@ def build_rank(recipe: Recipe, rank: Rank) -> RankResult:
     else:
         devices = local_devices(settings)
         runner, width = runner_here(settings, devices[rank.local % len(devices)] if devices else None, rank.sharers), 1
-    check_recipe(recipe, models)
+    check_recipe(pipeline, models)
     with storage.lock(_LAUNCH_LOCK):
-        plan = _plan_of_launch(recipe, storage, models, rank)
-        calls = stage_calls(recipe, models)
+        plan = _plan_of_launch(pipeline, storage, models, rank)
 
     # Split by place in the plan, not among the shards that are due: those are fewer for a rank that starts late.
     taken = list(plan.by_name)[rank.number :: rank.world_size]
-    states = across(storage, Ledger(storage, plan).state, taken)
+    states = across(storage, Freshness(storage, pipeline, plan).state, taken)
     pending = {shard: state.stale for shard, state in zip(taken, states, strict=True) if state.stale}
-    with listening(tally := Tally()):
-        run_stages(runner, calls, pending, lambda: width)
-    texts, media, written, tiled = (tally.counts[name] for name in ("texts", "media", "shards", "tiled"))
+    tally = Tally(pipeline)
+    with Driver(pipeline, plan, pending, Listener(tally, listener)) as driver:
+        driver.run(runner, models, width)
     seconds = round(time.perf_counter() - start, 3)
-    return RankResult(rank.number, rank.world_size, len(taken), texts, media, written, seconds, tiled=tiled)
+    return RankResult(rank.number, rank.world_size, len(taken), seconds=seconds, **tally.work())
 
 
-def _plan_of_launch(recipe: Recipe, storage: Storage, models: Models, rank: Rank) -> Plan:
+def _plan_of_launch(pipeline: Pipeline, storage: Storage, models: Models, rank: Rank) -> Plan:
     """The first rank to arrive plans, and the others join it. A rank that comes a second time begins a new launch."""
-    identity = fingerprint(rank.launch, rank.world_size, recipe.public())
+    identity = fingerprint(rank.launch, rank.world_size, pipeline.recipe.public())
     launch, plan = read_document(storage, _LAUNCH, _Launch), read_plan(storage)
     if (
         launch
@@ -127,6 +129,6 @@ def _plan_of_launch(recipe: Recipe, storage: Storage, models: Models, rank: Rank
     ):
         joined = launch.joined
     else:
-        plan, joined = make_plan(recipe, models).plan, []
+        plan, joined = make_plan(pipeline, models).plan, []
     write_document(storage, _LAUNCH, _Launch(identity, plan.token, [*joined, rank.number]))
     return plan

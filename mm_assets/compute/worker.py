@@ -12,13 +12,13 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 
+from mm_assets.compute.allocation import Allocation, vacate_gpu
 from mm_assets.compute.failures import Failure
 from mm_assets.compute.gpus import gpu_for
-from mm_assets.compute.seat import Seat, vacate_gpu
+from mm_assets.engine.progress import Listener
+from mm_assets.engine.running import StageCall
 from mm_assets.errors import UsageError
 from mm_assets.media.worker import die_with
-from mm_assets.stages.progress import Listener, listening
-from mm_assets.stages.running import StageCall
 
 # Not `multiprocessing`, whose children import the user's main script again.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from mm_assets.compute.worker import serve; serve(*sys.argv[1:3])"
@@ -29,11 +29,11 @@ _PROGRESS_SECONDS = 0.2
 class Worker:
     """Answers each shard with any number of `("advanced" | "note", ...)`, then a `Receipt` or a `Failure`."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
         self._call: bytes | None = None
-        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(seat.threads))
-        environment["CUDA_VISIBLE_DEVICES"] = gpu_for(seat.device or "cpu")
+        environment = os.environ | dict.fromkeys(_THREAD_VARIABLES, str(allocation.threads))
+        environment["CUDA_VISIBLE_DEVICES"] = gpu_for(allocation.device or "cpu")
         self.line, theirs = Pipe()
         with theirs:
             # A process group of its own keeps the terminal's Ctrl-C away. Prints go to standard error.
@@ -48,7 +48,7 @@ class Worker:
 
     def begin(self, call: bytes, shard: str) -> None:
         """A call holds the whole plan, so it is sent only with its first shard."""
-        self._send((self.seat, None if call is self._call else call, shard))
+        self._send((self.allocation, None if call is self._call else call, shard))
         self._call = call
 
     def vacate(self) -> None:
@@ -103,29 +103,29 @@ def serve(parent: str, descriptor: str) -> None:
     die_with(int(parent))
     os.set_inheritable(int(descriptor), False)
     line = Connection(int(descriptor))
-    with suppress(EOFError, ConnectionError), listening(_Forwarder(line)):
+    with suppress(EOFError, ConnectionError):
         while True:
             if (message := line.recv()) is None:
                 vacate_gpu()
                 line.send(None)
                 continue
-            seat, pickled, shard = message
+            allocation, pickled, shard = message
             answer: object
             try:
                 if pickled:
-                    placed = _placed(seat, pickled)
-                answer = seat.run(placed, shard)
+                    placed = _placed(allocation, pickled, _Forwarder(line))
+                answer = allocation.run(placed, shard)
             except Exception as error:
                 answer = Failure.of(error)
             line.send(answer)
 
 
-def _placed(seat: Seat, pickled: bytes) -> StageCall:
+def _placed(allocation: Allocation, pickled: bytes, listener: Listener) -> StageCall:
     try:
         call = pickle.loads(pickled)
     except (AttributeError, ImportError) as error:
         raise _cannot_travel(error) from None
-    if str(seat.device).startswith("cuda"):
+    if str(allocation.device).startswith("cuda"):
         # Its GPU is the only one that this process sees. `cuda` insists on it, where `auto` gives a note.
-        seat = replace(seat, device=None if seat.found else "cuda")
-    return seat.place(call)
+        allocation = replace(allocation, device=None if allocation.found else "cuda")
+    return allocation.place(replace(call, listener=listener))

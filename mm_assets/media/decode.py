@@ -80,8 +80,7 @@ def _clips(
         if window and length < full and length < max(2, settings.min_frames):
             return
         if not times:
-            until = "on" if span[1] is None else f"to {end:g} s"
-            raise BadSample("too_short", f"The video has no frames from {start:g} s {until}.")
+            raise no_frames(*span)
         if length < settings.min_frames:
             raise BadSample(
                 "too_short",
@@ -92,6 +91,11 @@ def _clips(
         pixels.clear()
         rate = _rate(times[:length] if length > 1 else times, footage.rate, settings.fps)
         yield Clip(stacked, rate, *footage.size, round(times[0], 6), False)
+
+
+def no_frames(start: float, end: float | None) -> BadSample:
+    until = "on" if end is None else f"to {end:g} s"
+    return BadSample("too_short", f"The video has no frames from {start:g} s {until}.")
 
 
 def _at_rate(frames: Iterator[Frame], fps: float) -> Iterator[Frame]:

@@ -79,7 +79,6 @@ class Lane:
         self.wake = threading.Condition(ledger.lock)
         self.jobs: deque[Job] = deque()
         self.queued_bytes = 0
-        self.cpu_seconds = 0.0
         self.worker: Worker | None = None
         self._loaded: bytes | None = None
         self._silence = self._queued_before = 0.0
@@ -146,7 +145,6 @@ class Lane:
             kind, cpu_seconds = STATUS.unpack(status)
             with self.wake:
                 job = self.jobs[0]
-                self.cpu_seconds += cpu_seconds
                 job.order.cpu_seconds += cpu_seconds
                 if kind == LOADED:
                     self._loaded, self._failed_starts = job.order.function, 0

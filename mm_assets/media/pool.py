@@ -38,22 +38,11 @@ class DecodePool:
         self._lanes: list[Lane] = []
         self._orders: list[Order] = []
         self._owner = os.getpid()
-        self.waited_seconds = 0.0
-        """How long the consumers of all streams have waited for results."""
         self._grow(workers)
 
     @property
     def workers(self) -> int:
         return len(self._lanes)
-
-    @property
-    def cpu_seconds(self) -> float:
-        """What the workers have spent on jobs."""
-        return sum(lane.cpu_seconds for lane in self._lanes)
-
-    @property
-    def pids(self) -> list[int]:
-        return [worker.process.pid for lane in self._lanes if (worker := lane.worker)]
 
     def stream(self, function: Callable[[J], Iterator[R]], jobs: Iterable[J], seconds: float) -> Stream[R]:
         """Start on `jobs` now, and give each one's items as (job number, item), in job order.
@@ -181,19 +170,11 @@ class Stream(Generic[R]):
 
     def __init__(self, pool: DecodePool, order: Order) -> None:
         self._pool, self._order = pool, order
-        self.waited_seconds = 0.0
-        """How long the consumer has waited for results."""
-
-    @property
-    def cpu_seconds(self) -> float:
-        """What the workers have spent on this stream's jobs."""
-        return self._order.cpu_seconds
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[int, R | BadSample]:
-        began = time.perf_counter()
         try:
             while message := self._pool._take(self._order):
                 number, kind, parts = message
@@ -205,10 +186,6 @@ class Stream(Generic[R]):
         except BaseException:
             self.close()
             raise
-        finally:
-            waited = time.perf_counter() - began
-            self.waited_seconds += waited
-            self._pool.waited_seconds += waited
 
     def close(self) -> None:
         self._pool._abandon(self._order)
@@ -231,13 +208,6 @@ def usable_cores() -> int:
 
 _shared: dict[int, DecodePool] = {}
 _shared_lock = threading.Lock()
-_shared_size: int | None = None
-
-
-def size_shared_pool(workers: int | None) -> None:
-    """For a process that has only a part of its machine's cores. A pool that has started stays as it is."""
-    global _shared_size
-    _shared_size = workers
 
 
 def shared_pool(workers: int | None = None) -> DecodePool:
@@ -245,7 +215,7 @@ def shared_pool(workers: int | None = None) -> DecodePool:
     with _shared_lock:
         pool = _shared.get(os.getpid())
         if pool is None or pool._ledger.closed:
-            pool = _shared[os.getpid()] = DecodePool(workers or _shared_size or usable_cores())
+            pool = _shared[os.getpid()] = DecodePool(workers or usable_cores())
             atexit.register(pool.close)
         elif workers:
             pool._grow(workers)

@@ -9,28 +9,26 @@ from typing import Any
 
 import dagster as dg
 
-from mm_assets.compute.ahead import in_waves
 from mm_assets.compute.choice import runner_for, width_of
-from mm_assets.compute.session import one_command
+from mm_assets.compute.driver import Driver
+from mm_assets.engine.freshness import Freshness
+from mm_assets.engine.progress import SILENT, Listener
+from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.orchestration.databases import kept_open
-from mm_assets.orchestration.factory import build_definitions
+from mm_assets.orchestration.driving import Driving
+from mm_assets.orchestration.factory import recipe_definitions, with_other_resources
 from mm_assets.orchestration.instance import open_instance
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, Names
-from mm_assets.orchestration.resources import as_model, compute_size, recipe_resources
+from mm_assets.orchestration.resources import compute_size, models_of, recipe_resources
 from mm_assets.orchestration.runs import ShardRange, close_dead_runs, minding_the_pool, shard_ranges, this_process
+from mm_assets.planning.refusals import check_recipe
+from mm_assets.publishing.dataset import is_published
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
 from mm_assets.recipe.model import Compute
-from mm_assets.stages.dataset import is_published
-from mm_assets.stages.ledger import Ledger
-from mm_assets.stages.plan import recipe_models
-from mm_assets.stages.plans import require_plan
-from mm_assets.stages.progress import listeners, listening
-from mm_assets.stages.refusals import check_recipe
-from mm_assets.stages.running import BUILD_LOCK, StageCall, output_of
-from mm_assets.stages.stage import RAW
-from mm_assets.stages.summary import BuildResult, Tally
+from mm_assets.report.summary import BuildResult, Tally
+from mm_assets.stages import graph
 from mm_assets.storage import LockHeld, Storage
 
 # A run costs about as much as passing over this many shards that are up to date.
@@ -47,43 +45,47 @@ def build(
     resources: Mapping[str, Any] | None = None,
     instance: dg.DagsterInstance | None = None,
     limit: int | None = None,
+    listener: Listener = SILENT,
 ) -> BuildResult:
     """Bring the recipe's dataset up to date. Raises an `MMAssetsError` that names the cause and the fix.
 
     `resources` are those of `build_definitions`. The history goes to `instance`; by default to that in
     `$DAGSTER_HOME`, or else in `.dagster/`. `limit` makes a trial of so many rows, beside the output.
-    It builds the whole dataset whatever `RANK` says: only the command line makes a process a rank.
+    `listener` hears of the progress. The whole dataset is built whatever `RANK` says: only the command line makes a
+    process a rank.
     """
-    start, recipe, tally = time.perf_counter(), as_recipe(recipe), Tally()
+    start, recipe, given = time.perf_counter(), as_recipe(recipe), resources or {}
     if limit is not None:
         recipe = recipe.trial(limit)
-    names, storage = Names(recipe), output_of(recipe)
-    chosen = recipe_resources(recipe, resources or {})
-    check_recipe(
-        recipe, {role: as_model(recipe, chosen[names.of(f"{role}_encoder")]) for role in recipe_models(recipe)}
-    )
+    pipeline, names, storage = graph.pipeline(recipe), Names(recipe), output_of(recipe)
+    chosen, tally, command = recipe_resources(pipeline, given), Tally(pipeline), Driving()
+    check_recipe(pipeline, models_of(pipeline, chosen.__getitem__))
     with ExitStack() as held:
-        held.enter_context(listening(tally))
-        held.enter_context(_only_build(storage))
+        held.enter_context(_only_build(storage, listener))
         if instance is None:
             instance = held.enter_context(open_instance())
             held.enter_context(kept_open(instance))
         close_dead_runs(instance, locked=_output_tag(recipe))
-        held.enter_context(minding_the_pool(instance))
-        run = _Launcher(recipe, build_definitions(recipe, resources), instance)
+        held.enter_context(minding_the_pool(instance, listener))
+        definitions = with_other_resources([recipe_definitions(pipeline, given, {}, "gpu", command)], given)
+        run = _Launcher(recipe, definitions, instance)
 
         run("build")
+        assert command.planned
+        plan, pending = command.planned.plan, command.planned.pending
         order = instance.get_dynamic_partitions(names.of("shards"))
-        plan, compute = require_plan(storage), compute_size(recipe, chosen[names.of("compute")])
-        with one_command(), in_waves(plan, order, tally.pending, lambda: width_of(compute)) as waves:
+        due = {shard: pending[shard] for shard in order if shard in pending}
+        listener.planned(plan, due)
+        compute = compute_size(recipe, chosen[names.of("compute")])
+        with Driver(pipeline, plan, due, Listener(tally, listener)) as command.driver:
             # Dagster takes a while to set a run up. A compute resource of the caller's is ready only within one.
-            if not {"compute", names.of("compute")}.intersection(resources or ()) and tally.pending:
-                runner_for(recipe.compute).start(StageCall(recipe, plan, RAW))
-            for wave in waves:
+            if due and not {"compute", names.of("compute")}.intersection(given):
+                command.driver.start(runner_for(recipe.compute))
+            for wave in command.driver.waves(width_of(compute)) if due else ():
                 for shards in shard_ranges(order, wave, _run_size(compute, len(wave)), _GAP):
                     run("build_shards", shards)
-        due = tally.pending or not is_published(recipe, storage, plan, Ledger(storage, plan).states())
-        if due and not run("publish").get_asset_materialization_events():
+        unpublished = pending or not is_published(pipeline, storage, plan, Freshness(storage, pipeline, plan).states())
+        if unpublished and not run("publish").get_asset_materialization_events():
             raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")
         return tally.result(storage, time.perf_counter() - start)
 
@@ -100,13 +102,12 @@ def _output_tag(recipe: Recipe) -> str:
 
 
 @contextmanager
-def _only_build(storage: Storage) -> Iterator[None]:
+def _only_build(storage: Storage, listener: Listener) -> Iterator[None]:
     with ExitStack() as held:
         try:
             held.enter_context(storage.lock(BUILD_LOCK, wait=False))
         except LockHeld:
-            for listener in listeners():
-                listener.note(f"Waiting for another build of {storage.url()} to finish.")
+            listener.note(f"Waiting for another build of {storage.url()} to finish.")
             held.enter_context(storage.lock(BUILD_LOCK))
         yield
 

@@ -9,13 +9,16 @@ from typing import Any
 
 import dagster as dg
 
+from mm_assets.engine.pipeline import Pipeline
 from mm_assets.errors import RecipeError
 from mm_assets.orchestration.assets import recipe_assets
 from mm_assets.orchestration.automation import recipe_schedules, recipe_sensors
+from mm_assets.orchestration.driving import Driving
 from mm_assets.orchestration.jobs import recipe_jobs
 from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.resources import recipe_resources, shards_per_run
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
+from mm_assets.stages import graph
 from mm_assets.urls import without_secrets
 
 _FOR_EVERY_RECIPE = ("text_encoder", "video_encoder", "compute")
@@ -42,7 +45,12 @@ def build_definitions(
             raise RecipeError(f"Two recipes have the {what} {without_secrets(shared[0])}. Give each its own.")
 
     given = dict(resources or {})
-    parts = [_recipe_definitions(recipe, given, run_tags or {}, pool) for recipe in loaded]
+    return with_other_resources(
+        [recipe_definitions(graph.pipeline(one), given, run_tags or {}, pool) for one in loaded], given
+    )
+
+
+def with_other_resources(parts: list[dg.Definitions], given: Mapping[str, Any]) -> dg.Definitions:
     used = {*_FOR_EVERY_RECIPE, *(key for part in parts for key in part.resources or {})}
     others = dg.Definitions(resources={key: resource for key, resource in given.items() if key not in used})
     return dg.Definitions.merge(others, *parts) if parts else others
@@ -53,15 +61,19 @@ def standalone_definitions(recipes: Iterable[RecipeLike]) -> dg.Definitions:
     return dg.Definitions.merge(build_definitions(recipes), dg.Definitions(executor=dg.in_process_executor))
 
 
-def _recipe_definitions(
-    recipe: Recipe, resources: Mapping[str, Any], run_tags: Mapping[str, Any], pool: str | None
+def recipe_definitions(
+    pipeline: Pipeline,
+    resources: Mapping[str, Any],
+    run_tags: Mapping[str, Any],
+    pool: str | None,
+    command: Driving | None = None,
 ) -> dg.Definitions:
-    chosen = recipe_resources(recipe, resources)
-    jobs = recipe_jobs(recipe, run_tags, shards_per_run(recipe, chosen[Names(recipe).of("compute")]))
+    recipe, chosen = pipeline.recipe, recipe_resources(pipeline, resources)
+    jobs = recipe_jobs(pipeline, run_tags, shards_per_run(recipe, chosen[Names(recipe).of("compute")]))
     return dg.Definitions(
-        assets=recipe_assets(recipe, pool, jobs.shards_per_run),
+        assets=recipe_assets(pipeline, pool, jobs.shards_per_run, command),
         jobs=[jobs.plan, jobs.shards, jobs.publish],
-        sensors=recipe_sensors(recipe, jobs),
-        schedules=recipe_schedules(recipe, jobs),
+        sensors=recipe_sensors(pipeline, jobs),
+        schedules=recipe_schedules(pipeline, jobs),
         resources=chosen,
     )

@@ -1,21 +1,21 @@
 """The sensor that finishes a plan which someone has materialized: it builds what is out of date, and publishes."""
 
 import json
-from collections.abc import Collection, Mapping
 
 import dagster as dg
 
+from mm_assets.engine.freshness import NEW, Freshness, pending_in
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import Plan, read_plan
+from mm_assets.engine.progress import Due
+from mm_assets.engine.running import is_building, output_of
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.history import States, catch_up, register_shards
 from mm_assets.orchestration.jobs import Jobs
 from mm_assets.orchestration.names import PLAN_TAG, Names
 from mm_assets.orchestration.runs import close_dead_runs, is_command_line, is_running, shard_ranges
+from mm_assets.publishing.dataset import is_published
 from mm_assets.recipe import Recipe
-from mm_assets.stages.dataset import is_published
-from mm_assets.stages.ledger import NEW, Ledger, pending_in
-from mm_assets.stages.plans import Plan, read_plan
-from mm_assets.stages.running import is_building, output_of
-from mm_assets.stages.stage import RAW
 
 BUSY = dg.SkipReason("A build of this recipe is under way.")
 
@@ -27,10 +27,10 @@ _HISTORY_SECONDS = 15
 _STEPS = ("read", "encode", "publish", "record", "done")
 
 
-def is_under_way(instance: dg.DagsterInstance, recipe: Recipe) -> bool:
+def is_under_way(instance: dg.DagsterInstance, pipeline: Pipeline) -> bool:
     """A run or backfill on this instance, or `mm-assets build` on any."""
-    storage = output_of(recipe)
-    return is_running(instance, Names(recipe)) or bool(storage.names("work") and is_building(storage))
+    storage = output_of(pipeline.recipe)
+    return is_running(instance, pipeline) or bool(storage.names("work") and is_building(storage))
 
 
 def offer_first_shard(instance: dg.DagsterInstance, recipe: Recipe) -> None:
@@ -40,8 +40,8 @@ def offer_first_shard(instance: dg.DagsterInstance, recipe: Recipe) -> None:
         instance.add_dynamic_partitions(partitions, ["val-00000" if recipe.validation == 1 else "train-00000"])
 
 
-def finish_sensor(recipe: Recipe, jobs: Jobs) -> dg.SensorDefinition:
-    names = Names(recipe)
+def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
+    names = Names(pipeline.recipe)
 
     @dg.sensor(
         name=names.of("finish"),
@@ -55,24 +55,24 @@ def finish_sensor(recipe: Recipe, jobs: Jobs) -> dg.SensorDefinition:
         instance, record = context.instance, internals.latest(context.instance, names.asset("plan"))
         close_dead_runs(instance)
         if not (record and record.asset_materialization and "token" in record.asset_materialization.metadata):
-            offer_first_shard(instance, recipe)
+            offer_first_shard(instance, pipeline.recipe)
             return dg.SkipReason("No plan has been materialized.")
         token = str(record.asset_materialization.metadata["token"].value)
         step = json.loads(context.cursor or "{}").get(token, _STEPS[0])
         if step == "done":
             return dg.SkipReason("The latest plan has been dealt with.")
-        if is_under_way(instance, recipe):
+        if is_under_way(instance, pipeline):
             return BUSY
 
-        plan, planner = read_plan(output_of(recipe)), instance.get_run_by_id(record.run_id)
+        plan, planner = read_plan(output_of(pipeline.recipe)), instance.get_run_by_id(record.run_id)
         if plan is None or plan.token != token or planner is None:
             return dg.SensorResult([], "The plan has been replaced, or its run deleted.", json.dumps({token: "done"}))
-        register_shards(instance, recipe, plan)
+        register_shards(instance, pipeline.recipe, plan)
         runs = [planner, *instance.get_runs(dg.RunsFilter(tags={PLAN_TAG: token}), ascending=True)]
-        states, requests = Ledger(output_of(recipe), plan).states(), list[dg.RunRequest]()
+        states, requests = Freshness(output_of(pipeline.recipe), pipeline, plan).states(), list[dg.RunRequest]()
         if step != "record" and _is_wanted(instance, runs):
-            requests = _next_runs(instance, recipe, jobs, plan, states, step)
-        caught_up = catch_up(instance, runs[-1], recipe, plan, states, _HISTORY_SECONDS)
+            requests = _next_runs(instance, pipeline, jobs, plan, states, step)
+        caught_up = catch_up(instance, runs[-1], pipeline, plan, states, _HISTORY_SECONDS)
         if not requests:
             step = "done" if caught_up else "record"
             return dg.SensorResult([], "Nothing is left to launch.", json.dumps({token: step}))
@@ -96,10 +96,10 @@ def _is_wanted(instance: dg.DagsterInstance, runs: list[dg.DagsterRun]) -> bool:
 
 
 def _next_runs(
-    instance: dg.DagsterInstance, recipe: Recipe, jobs: Jobs, plan: Plan, states: States, step: str
+    instance: dg.DagsterInstance, pipeline: Pipeline, jobs: Jobs, plan: Plan, states: States, step: str
 ) -> list[dg.RunRequest]:
-    names, tags = Names(recipe), {PLAN_TAG: plan.token}
-    if is_published(recipe, output_of(recipe), plan, states):
+    names, tags = Names(pipeline.recipe), {PLAN_TAG: plan.token}
+    if is_published(pipeline, output_of(pipeline.recipe), plan, states):
         return []
     if not pending_in(states):
         return [dg.RunRequest(f"{plan.token}/publish", job_name=jobs.publish.name, tags=tags)]
@@ -113,12 +113,12 @@ def _next_runs(
             asset_selection=shards.selection(names),
             tags=tags | shards.tags,
         )
-        for shards in shard_ranges(order, _due(states, step), jobs.shards_per_run, _GAP)
+        for shards in shard_ranges(order, _due(pipeline, states, step), jobs.shards_per_run, _GAP)
     ]
 
 
-def _due(states: States, step: str) -> Mapping[str, Collection[str]]:
+def _due(pipeline: Pipeline, states: States, step: str) -> Due:
     """Built shards have their files read first: if those were only touched, no encoding run is launched at all."""
     pending = pending_in(states)
-    doubtful = {name: [RAW] for name, stale in pending.items() if stale.get(RAW, NEW) != NEW}
+    doubtful = {name: [pipeline.first] for name, stale in pending.items() if stale.get(pipeline.first, NEW) != NEW}
     return doubtful if step == "read" and doubtful else pending

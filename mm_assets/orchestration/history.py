@@ -7,18 +7,18 @@ from time import monotonic
 
 import dagster as dg
 
+from mm_assets.engine.checks import Verdict
+from mm_assets.engine.freshness import ShardState, version_manifest
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.running import output_of
 from mm_assets.orchestration import internals
-from mm_assets.orchestration.checks import SHARD_CHECKS, UP_TO_DATE, Verdict
+from mm_assets.orchestration.checks import UP_TO_DATE, checks_of, evaluation
 from mm_assets.orchestration.metadata import dataset_metadata, shard_metadata
 from mm_assets.orchestration.names import Names
+from mm_assets.publishing.dataset import Published, is_published
 from mm_assets.recipe import Recipe
-from mm_assets.stages.dataset import Published, is_published
-from mm_assets.stages.ledger import ShardState, version_manifest
-from mm_assets.stages.plans import Plan
-from mm_assets.stages.receipts import Receipt
-from mm_assets.stages.running import output_of
-from mm_assets.stages.stage import PACKED
-from mm_assets.stages.tasks import TASKS
 
 PLAN_VERSION = "plan"
 """Were it the plan's own, Dagster would call every shard stale. `shard_up_to_date` says which ones really are."""
@@ -38,39 +38,41 @@ def register_shards(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, ke
         instance.delete_dynamic_partition(partitions, name)
 
 
-def shard_materialization(recipe: Recipe, receipt: Receipt) -> dg.AssetMaterialization:
-    names = Names(recipe)
+def shard_materialization(pipeline: Pipeline, receipt: Receipt) -> dg.AssetMaterialization:
+    names = Names(pipeline.recipe)
     inputs = {names.asset(name): digest for name, digest in (receipt.follows or {"plan": PLAN_VERSION}).items()}
     asset = names.asset(receipt.stage)
-    return internals.materialization(asset, receipt.shard, shard_metadata(receipt, recipe), receipt.digest, inputs)
+    return internals.materialization(asset, receipt.shard, shard_metadata(pipeline, receipt), receipt.digest, inputs)
 
 
 def shard_evaluations(
     instance: dg.DagsterInstance,
-    recipe: Recipe,
+    pipeline: Pipeline,
     plan: Plan,
     receipt: Receipt,
     selected: Collection[dg.AssetCheckKey] | None = None,
 ) -> Iterator[dg.AssetCheckEvaluation]:
-    asset = Names(recipe).asset(receipt.stage)
-    for check in SHARD_CHECKS:
-        if check.stage == receipt.stage and (selected is None or dg.AssetCheckKey(asset, check.name) in selected):
-            verdict = check.judge(recipe, plan, receipt)
-            yield internals.on_latest(instance, check.evaluation(asset, receipt.shard, verdict))
+    asset = Names(pipeline.recipe).asset(receipt.stage)
+    for check in checks_of(pipeline, receipt.stage):
+        if selected is None or dg.AssetCheckKey(asset, check.name) in selected:
+            judged = evaluation(pipeline, plan, receipt.stage, receipt.shard, check, check.judge(receipt))
+            yield internals.on_latest(instance, judged)
 
 
-def out_of_date(instance: dg.DagsterInstance, recipe: Recipe, shard: str, state: ShardState) -> dg.AssetCheckEvaluation:
+def out_of_date(
+    instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, shard: str, state: ShardState
+) -> dg.AssetCheckEvaluation:
     stage, reason = next(iter(state.stale.items()))
     verdict = Verdict(False, f"Out of date from {stage} on: {reason}.")
-    return internals.on_latest(instance, UP_TO_DATE.evaluation(Names(recipe).asset(PACKED), shard, verdict))
+    return internals.on_latest(instance, evaluation(pipeline, plan, pipeline.last, shard, UP_TO_DATE, verdict))
 
 
 def catch_up(
-    instance: dg.DagsterInstance, run: dg.DagsterRun, recipe: Recipe, plan: Plan, states: States, seconds: float
+    instance: dg.DagsterInstance, run: dg.DagsterRun, pipeline: Pipeline, plan: Plan, states: States, seconds: float
 ) -> bool:
     """Make the UI show what is on the disk, for about so long. False if some is left for another call."""
     deadline = monotonic() + seconds
-    for events in _lacking(instance, recipe, plan, states):
+    for events in _lacking(instance, pipeline, plan, states):
         for event in events:
             internals.record(instance, run, event)
         if monotonic() > deadline:
@@ -78,59 +80,59 @@ def catch_up(
     return True
 
 
-def _lacking(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, states: States) -> Iterator[Events]:
+def _lacking(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, states: States) -> Iterator[Events]:
     """The most telling first, in groups that belong together."""
-    names = Names(recipe)
-    up_to_date = internals.shown_verdicts(instance, dg.AssetCheckKey(names.asset(PACKED), UP_TO_DATE.name))
-    packed = internals.data_versions(instance, names.asset(PACKED))
+    names = Names(pipeline.recipe)
+    up_to_date = internals.shown_verdicts(instance, dg.AssetCheckKey(names.asset(pipeline.last), UP_TO_DATE.name))
+    packed = internals.data_versions(instance, names.asset(pipeline.last))
     for shard, state in states.items():
         if state.stale and shard in packed and up_to_date.get(shard, True):
-            yield iter([out_of_date(instance, recipe, shard, state)])
+            yield iter([out_of_date(instance, pipeline, plan, shard, state)])
 
     has_failures = bool(instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=1))
-    published = is_published(recipe, output_of(recipe), plan, states)
-    for stage in TASKS[recipe.task]:
+    published = is_published(pipeline, output_of(pipeline.recipe), plan, states)
+    for stage in pipeline.stages:
         asset = names.asset(stage)
         built = {shard: state.fresh[stage] for shard, state in states.items() if stage in state.fresh}
-        seen = packed if stage == PACKED else internals.data_versions(instance, asset) if built else {}
-        red = _red_shards(instance, names, stage, published) if built and has_failures else set()
-        judged = [internals.shown_verdicts(instance, check) for check in _checks(names, stage) if built]
+        seen = packed if stage == pipeline.last else internals.data_versions(instance, asset) if built else {}
+        red = _red_shards(instance, pipeline, stage, published) if built and has_failures else set()
+        judged = [internals.shown_verdicts(instance, check) for check in _checks(pipeline, stage) if built]
         for shard, receipt in built.items():
             if seen.get(shard) != receipt.digest or shard in red:
-                yield _shard_events(instance, recipe, plan, receipt)
+                yield _shard_events(instance, pipeline, plan, receipt)
             # A warning goes when the files were only touched, or the edit was taken back.
-            elif any(shard not in shown for shown in judged) or (stage == PACKED and not up_to_date.get(shard)):
-                yield shard_evaluations(instance, recipe, plan, receipt)
+            elif any(shard not in shown for shown in judged) or (stage == pipeline.last and not up_to_date.get(shard)):
+                yield shard_evaluations(instance, pipeline, plan, receipt)
     if published:
-        yield _dataset_events(instance, recipe)
+        yield _dataset_events(instance, pipeline)
 
 
-def _red_shards(instance: dg.DagsterInstance, names: Names, stage: str, published: bool) -> set[str | None]:
+def _red_shards(instance: dg.DagsterInstance, pipeline: Pipeline, stage: str, published: bool) -> set[str | None]:
     """A failed run marks all of its range, built or not; and a check's error outlives a raised `max_rejected`."""
-    checks = _checks(names, stage) if published else []
+    names, checks = Names(pipeline.recipe), _checks(pipeline, stage) if published else []
     errors = (shard for check in checks for shard in internals.shown_errors(instance, check))
     return {*internals.failed_shards(instance, names.asset(stage), names.partitions), *errors}
 
 
-def _checks(names: Names, stage: str) -> list[dg.AssetCheckKey]:
-    return [dg.AssetCheckKey(names.asset(stage), check.name) for check in SHARD_CHECKS if check.stage == stage]
+def _checks(pipeline: Pipeline, stage: str) -> list[dg.AssetCheckKey]:
+    return [dg.AssetCheckKey(Names(pipeline.recipe).asset(stage), check.name) for check in checks_of(pipeline, stage)]
 
 
-def _shard_events(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, receipt: Receipt) -> Events:
-    yield shard_materialization(recipe, receipt)
-    yield from shard_evaluations(instance, recipe, plan, receipt)
+def _shard_events(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, receipt: Receipt) -> Events:
+    yield shard_materialization(pipeline, receipt)
+    yield from shard_evaluations(instance, pipeline, plan, receipt)
 
 
-def _dataset_events(instance: dg.DagsterInstance, recipe: Recipe) -> Events:
-    names, storage = Names(recipe), output_of(recipe)
+def _dataset_events(instance: dg.DagsterInstance, pipeline: Pipeline) -> Events:
+    names, storage = Names(pipeline.recipe), output_of(pipeline.recipe)
     asset, manifest = names.asset("dataset"), version_manifest(storage, storage.current())
-    shown, packed = internals.latest(instance, asset), internals.latest(instance, names.asset(PACKED))
+    shown, packed = internals.latest(instance, asset), internals.latest(instance, names.asset(pipeline.last))
     if manifest is None or packed is None:
         return
     is_complete = internals.shown_verdicts(instance, dg.AssetCheckKey(asset, COMPLETE)).get(None)
     if is_complete and shown and shown.storage_id > packed.storage_id:
         return
     metadata = dataset_metadata(Published(manifest, storage.url(f"versions/{manifest.version}"), False, 0.0))
-    inputs = {names.asset(PACKED): manifest.fingerprint}
+    inputs = {names.asset(pipeline.last): manifest.fingerprint}
     yield internals.materialization(asset, None, metadata, manifest.fingerprint, inputs, since=packed.storage_id)
     yield internals.on_latest(instance, dg.AssetCheckEvaluation(asset, COMPLETE, True, {"rows": manifest.rows}))

@@ -7,7 +7,8 @@ shard itself as it finishes, and then gives an output that lets the next step st
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,13 @@ _DATA_VERSION_TAG = "dagster/data_version"
 _NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 
 
-def shard_check_spec(
-    name: str, asset: dg.AssetKey, description: str, partitions: dg.DynamicPartitionsDefinition
-) -> dg.AssetCheckSpec:
+@contextmanager
+def without_beta_warnings() -> Iterator[None]:
+    """Checks on partitions are a preview feature, and resources that an asset brings itself a beta one."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.PreviewWarning)
-        return dg.AssetCheckSpec(name, asset=asset, description=description, partitions_def=partitions)
+        warnings.simplefilter("ignore", dg.BetaWarning)
+        yield
 
 
 def materialization(
@@ -117,6 +119,15 @@ def failed_shards(instance: dg.DagsterInstance, asset: dg.AssetKey, partitions: 
 def silent_output(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> dg.Output[None]:
     name = context.assets_def.get_output_name_for_asset_key(asset)
     return dg.Output(None, name, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
+
+
+def is_in_one_process(context: dg.AssetExecutionContext) -> bool:
+    return context.job_def.executor_def.name == "in_process"
+
+
+def assets_to_materialize(context: dg.AssetExecutionContext) -> Collection[dg.AssetKey]:
+    """By the whole run, not by this step alone."""
+    return context.job_def.asset_layer.selected_asset_keys
 
 
 def runs_in_pools(instance: dg.DagsterInstance) -> set[str]:

@@ -8,9 +8,8 @@ from typing import Any
 
 import dagster as dg
 
+from mm_assets.engine.pipeline import Pipeline
 from mm_assets.orchestration.names import RECIPE_TAG, Names
-from mm_assets.recipe import Recipe
-from mm_assets.stages.tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,8 @@ class Jobs:
     shards_per_run: int
 
 
-def recipe_jobs(recipe: Recipe, run_tags: Mapping[str, Any], shards_per_run: int) -> Jobs:
-    names = Names(recipe)
+def recipe_jobs(pipeline: Pipeline, run_tags: Mapping[str, Any], shards_per_run: int) -> Jobs:
+    names = Names(pipeline.recipe)
 
     def job(name: str, description: str, *assets: str) -> Any:
         # A process for each step would import torch and load its model again, and save nothing.
@@ -31,12 +30,12 @@ def recipe_jobs(recipe: Recipe, run_tags: Mapping[str, Any], shards_per_run: int
             selection=[names.asset(asset) for asset in assets],
             description=description,
             executor_def=dg.in_process_executor,
-            run_tags={**run_tags, RECIPE_TAG: recipe.name},
+            run_tags={**run_tags, RECIPE_TAG: pipeline.recipe.name},
         )
 
     return Jobs(
         plan=job("build", "Plans. The finishing sensor then builds what is out of date, and publishes.", "plan"),
-        shards=job("build_shards", "Brings a range of shards up to date.", *TASKS[recipe.task]),
+        shards=job("build_shards", "Brings a range of shards up to date.", *pipeline.stages),
         publish=job("publish", "Publishes a version, if every shard matches the plan.", "dataset"),
         shards_per_run=shards_per_run,
     )

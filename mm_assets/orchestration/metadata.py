@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import dagster as dg
 
-from mm_assets.recipe import Recipe
+from mm_assets.engine.checks import Table
+from mm_assets.engine.parts import DamagedPart
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.receipts import Receipt, read_receipt
+from mm_assets.engine.running import output_of
+from mm_assets.errors import DatasetError
+from mm_assets.planning.plan import Planned
+from mm_assets.publishing.dataset import Published
 from mm_assets.report.page import REPORT
-from mm_assets.stages.dataset import Published
-from mm_assets.stages.glimpses import glimpse
-from mm_assets.stages.planning import Planned
-from mm_assets.stages.receipts import Receipt
-from mm_assets.stages.running import output_of
 
 _TABLE_ROWS = 200
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[str | int | float]]) -> dg.TableMetadataValue:
-    """A table's cells are shown as text, so a caption or a key cannot become markup."""
-    records = [dg.TableRecord(dict(zip(columns, row, strict=True))) for row in rows]
-    return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in columns]))
+def as_metadata(shown: Mapping[str, Any]) -> dict[str, Any]:
+    def value(item: Any) -> Any:
+        if not isinstance(item, Table):
+            return dg.MetadataValue.text(item) if isinstance(item, str) else item
+        records = [dg.TableRecord(dict(zip(item.columns, row, strict=True))) for row in item.rows]
+        return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in item.columns]))
+
+    return {name: value(item) for name, item in shown.items()}
 
 
 def _counts(rows: int, reused: int, encoded: int, rejected: int, size: int, seconds: float) -> dict[str, Any]:
@@ -43,24 +50,29 @@ def plan_metadata(planned: Planned) -> dict[str, Any]:
     shown |= {"shards": len(plan.shards), "shards_out_of_date": len(pending), "token": plan.token}
     if pending:
         reasons = [(name, ", ".join(stale), next(iter(stale.values()))) for name, stale in pending.items()]
-        shown["out_of_date"] = table(("shard", "assets", "why"), reasons[:_TABLE_ROWS])
-    return shown
+        shown["out_of_date"] = Table(("shard", "assets", "why"), reasons[:_TABLE_ROWS])
+    return as_metadata(shown)
 
 
-def shard_metadata(receipt: Receipt, recipe: Recipe) -> dict[str, Any]:
+def shard_metadata(pipeline: Pipeline, receipt: Receipt) -> dict[str, Any]:
     rejected = sum(receipt.rejected.values())
     shown = _counts(receipt.rows, receipt.reused, receipt.encoded, rejected, receipt.bytes, receipt.seconds)
     shown |= {name: value for name, value in receipt.facts.items() if isinstance(value, int | float)}
     shown |= {f"seconds_{activity}": round(seconds, 3) for activity, seconds in receipt.timings.items()}
-    seen = glimpse(output_of(recipe), recipe.task, receipt)
-    if seen.captions:
-        shown["captions"] = table(("key", "caption"), seen.captions)
-    if seen.thumbnails:
-        rows = (" ".join(f"![]({uri})" for uri in uris) for uris in seen.thumbnails)
-        shown["thumbnails"] = dg.MetadataValue.md("\n\n".join(rows))
-    if seen.rejects:
-        shown["rejects"] = table(("key", "reason", "detail"), seen.rejects)
-    return shown | {"worker": receipt.worker}
+    storage = output_of(pipeline.recipe)
+    # Another build may have replaced a file since. That is for the stages to notice.
+    with suppress(FileNotFoundError, DamagedPart, DatasetError):
+        preview = pipeline.stages[receipt.stage].preview(storage, receipt)
+        shown |= {name: table for name, table in preview.tables.items() if table.rows}
+        if preview.thumbnails:
+            rows = (" ".join(f"![]({uri})" for uri in uris) for uris in preview.thumbnails)
+            shown["thumbnails"] = dg.MetadataValue.md("\n\n".join(rows))
+    # The last stage shows all that the shard has lost.
+    earlier = pipeline.inputs[receipt.stage] if receipt.stage == pipeline.last else []
+    receipts = filter(None, (receipt, *(read_receipt(storage, stage, receipt.shard) for stage in earlier)))
+    if rejects := {example[0]: example for found in receipts for example in found.examples}:
+        shown["rejects"] = Table(("key", "reason", "detail"), list(rejects.values()))
+    return as_metadata(shown | {"worker": receipt.worker})
 
 
 def dataset_metadata(published: Published) -> dict[str, Any]:
@@ -69,7 +81,7 @@ def dataset_metadata(published: Published) -> dict[str, Any]:
     shown = _counts(manifest.rows, manifest.packed, 0, manifest.rejected, size, published.seconds)
     shown |= {"version": manifest.version, "samples": manifest.samples, "shards": len(manifest.shards)}
     if manifest.rejected:
-        shown["rejects"] = table(("reason", "rows"), manifest.rejected_by_reason.items())
+        shown["rejects"] = Table(("reason", "rows"), list(manifest.rejected_by_reason.items()))
     # A browser follows no link from a web page to a file, so this is a path, which the UI offers to copy.
     report = dg.MetadataValue.path(f"{published.path}/{REPORT}")
-    return shown | {"path": dg.MetadataValue.path(published.path), "report": report}
+    return as_metadata(shown | {"path": dg.MetadataValue.path(published.path), "report": report})

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import dagster as dg
 
 from mm_assets.recipe import Recipe
-from mm_assets.stages.tasks import TASKS
 
 RECIPE_TAG = "mm_assets/recipe"
 PLAN_TAG = "mm_assets/plan"
@@ -36,10 +35,6 @@ class Names:
 
     def asset(self, name: str) -> dg.AssetKey:
         return dg.AssetKey([self.recipe.name, name])
-
-    @property
-    def assets(self) -> set[dg.AssetKey]:
-        return {self.asset(name) for name in ("plan", *TASKS[self.recipe.task], "dataset")}
 
     @property
     def partitions(self) -> dg.DynamicPartitionsDefinition:

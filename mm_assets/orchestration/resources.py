@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import dagster as dg
 from pydantic import Field, ValidationError
 
 from mm_assets.compute.choice import runner_for, width_of
-from mm_assets.compute.protocol import Runner
+from mm_assets.compute.runner import Runner
 from mm_assets.encoders.models import Model, TextModel, VideoModel
+from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.errors import UsageError
 from mm_assets.orchestration.names import Names
 from mm_assets.recipe import Recipe
-from mm_assets.recipe.model import Compute, Section
-from mm_assets.stages.plan import Models, recipe_models
+from mm_assets.recipe.model import Compute
+from mm_assets.recipe.values import Section
 
 S = TypeVar("S", bound=Section)
 
@@ -87,25 +88,33 @@ def shards_per_run(recipe: Recipe, resource: Any = None) -> int:
     return max(_SHARDS_PER_RUN, _SHARDS_PER_RAY_WORKER * width_of(settings) if settings.kind == "ray" else 0)
 
 
-def recipe_resources(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
+_ENCODERS = {"text": TextEncoderResource, "video": VideoEncoderResource}
+
+
+def encoder_keys(pipeline: Pipeline) -> dict[str, str]:
+    """By role, the resource key of each model that has one."""
+    return {
+        stage.role: Names(pipeline.recipe).of(f"{stage.role}_encoder") for stage in pipeline if stage.role in _ENCODERS
+    }
+
+
+def recipe_resources(pipeline: Pipeline, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` may name a resource for this recipe, as `demo_compute`, or for every recipe, as `compute`."""
-    encoders = {"text": TextEncoderResource, "video": VideoEncoderResource}
-    defaults = {f"{role}_encoder": encoders[role]() for role in recipe_models(recipe)} | {"compute": ComputeResource()}
-    names = Names(recipe)
+    defaults = {f"{role}_encoder": _ENCODERS[role]() for role in encoder_keys(pipeline)} | {
+        "compute": ComputeResource()
+    }
+    names = Names(pipeline.recipe)
     return {names.of(kind): given.get(names.of(kind), given.get(kind, default)) for kind, default in defaults.items()}
 
 
-def encoder_keys(recipe: Recipe) -> set[str]:
-    return {Names(recipe).of(f"{role}_encoder") for role in recipe_models(recipe)}
-
-
-def as_model(recipe: Recipe, resource: Any) -> Model[Any]:
-    """An encoder resource is a `Model` itself, or gives one for a recipe."""
-    model: Model[Any] = resource if hasattr(resource, "identify") else resource.model(recipe)
+def model_of(pipeline: Pipeline, stage: str, resource: Callable[[str], Any]) -> Model[Any] | None:
+    """`resource` gives one by its key. An encoder resource is a `Model` itself, or gives one for a recipe."""
+    if (key := encoder_keys(pipeline).get(pipeline.stages[stage].role)) is None:
+        return pipeline.stages[stage].model()
+    found = resource(key)
+    model: Model[Any] = found if hasattr(found, "identify") else found.model(pipeline.recipe)
     return model
 
 
-def models_of(recipe: Recipe, resources: Any) -> Models:
-    """From a step's or a sensor's `context.resources`."""
-    names = Names(recipe)
-    return {role: as_model(recipe, getattr(resources, names.of(f"{role}_encoder"))) for role in recipe_models(recipe)}
+def models_of(pipeline: Pipeline, resource: Callable[[str], Any]) -> Models:
+    return {stage.role: model for stage in pipeline if (model := model_of(pipeline, stage.name, resource))}

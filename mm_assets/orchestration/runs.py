@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import dagster as dg
 import psutil
 
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.progress import Due, Listener
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, RECIPE_TAG, Names
 from mm_assets.recipe import Recipe
-from mm_assets.stages.progress import listeners
 
 _MINDING_SECONDS = 3
 _UNFINISHED = [
@@ -41,7 +42,7 @@ class ShardRange:
         return [names.asset(stage) for stage in sorted(self.stages)]
 
 
-def shard_ranges(order: Sequence[str], due: Mapping[str, Collection[str]], most: int, gap: int) -> list[ShardRange]:
+def shard_ranges(order: Sequence[str], due: Due, most: int, gap: int) -> list[ShardRange]:
     """Cover the `due` stages of each shard. A range follows `order`, which is that of the partitions' insertion.
 
     It holds at `most` so many due shards, and passes over up to `gap` others where that is cheaper than a new run.
@@ -71,7 +72,7 @@ def mark_run(context: dg.AssetExecutionContext, recipe: Recipe) -> None:
     if is_command_line(run):
         return
     tags = {RECIPE_TAG: recipe.name}
-    if context.job_def.executor_def.name == "in_process":
+    if internals.is_in_one_process(context):
         tags[PROCESS_TAG] = f"{this_process()} {run.run_id}"
     context.instance.add_run_tags(run.run_id, tags)
 
@@ -116,9 +117,9 @@ def close_dead_runs(instance: dg.DagsterInstance, locked: str | None = None) -> 
 
 
 @contextmanager
-def minding_the_pool(instance: dg.DagsterInstance) -> Iterator[None]:
+def minding_the_pool(instance: dg.DagsterInstance, listener: Listener) -> Iterator[None]:
     """While the caller's steps may wait for a pool: say whom for, and notice when that run is killed."""
-    ended, hearing, own = threading.Event(), listeners(), this_process()
+    ended, own = threading.Event(), this_process()
 
     def mind() -> None:
         named: set[str] = set()
@@ -127,8 +128,7 @@ def minding_the_pool(instance: dg.DagsterInstance) -> Iterator[None]:
             for run in close_dead_runs(instance) if len(holders) > 1 else ():
                 if run.run_id in holders - named and run.tags.get(PROCESS_TAG) != own:
                     named.add(run.run_id)
-                    for listener in hearing:
-                        listener.note(f"Encoding takes turns in the gpu pool with Dagster's run {run.run_id}.")
+                    listener.note(f"Encoding takes turns in the gpu pool with Dagster's run {run.run_id}.")
 
     thread = threading.Thread(target=mind, name="pool", daemon=True)
     thread.start()
@@ -139,9 +139,10 @@ def minding_the_pool(instance: dg.DagsterInstance) -> Iterator[None]:
         thread.join()
 
 
-def is_running(instance: dg.DagsterInstance, names: Names) -> bool:
+def is_running(instance: dg.DagsterInstance, pipeline: Pipeline) -> bool:
     """Whether any run or backfill of the recipe's assets is under way, whoever launched it."""
-    runs, assets = close_dead_runs(instance), names.assets
+    runs, names = close_dead_runs(instance), Names(pipeline.recipe)
+    assets = {names.asset(name) for name in ("plan", *pipeline.stages, "dataset")}
     if any(run.tags.get(RECIPE_TAG) == names.recipe.name or assets & set(run.asset_selection or ()) for run in runs):
         return True
     return bool(assets & internals.assets_in_backfills(instance))

@@ -44,13 +44,14 @@ def hook_file(reference: str, folder: Path) -> Path:
     return Path(spec.origin)
 
 
-def load_hook(reference: str, folder: Path) -> Callable[..., Any]:
+def load_hook(reference: str, folder: Path, version: str = "") -> Callable[..., Any]:
+    """A file beside the recipe is run again when its content or `version` is new."""
     file = hook_file(reference, folder)
     name, _, attribute = reference.partition(":")
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     try:
-        module = _run_file(file) if file == folder / f"{name}.py" else importlib.import_module(name)
+        module = _run_file(file, version) if file == folder / f"{name}.py" else importlib.import_module(name)
     # A script's `sys.exit()` would otherwise end the build as if it had succeeded.
     except (Exception, SystemExit) as error:
         raise RecipeError(f"Importing {file} for {reference} failed: {type(error).__name__}: {error}") from error
@@ -60,10 +61,10 @@ def load_hook(reference: str, folder: Path) -> Callable[..., Any]:
     return hook
 
 
-def _run_file(file: Path) -> ModuleType:
+def _run_file(file: Path, version: str) -> ModuleType:
     """Import by place and content: two recipes may each have a `mine.py`, and a daemon must see an edit."""
     code = file.read_bytes()
-    name = f"{file.stem}_{hashlib.sha256(bytes(file) + code).hexdigest()[:12]}"
+    name = f"{file.stem}_{hashlib.sha256(bytes(file) + code + version.encode()).hexdigest()[:12]}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)

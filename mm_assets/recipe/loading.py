@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,6 +24,7 @@ MAX_VALUES = 100_000
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "false": False}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
 def load_recipe(path: str | os.PathLike[str]) -> Recipe:
@@ -68,7 +71,8 @@ def _parse(content: bytes) -> object:
             raise ValueError(f"it nests deeper than {MAX_DEPTH} levels.")
     budget = MAX_VALUES
 
-    def convert(node: yaml.Node, level: int) -> object:
+    def convert(node: yaml.Node, level: int, in_options: bool = False) -> object:
+        """No model reads a column's `options`, so there numbers are numbers, and `null` is passed on."""
         nonlocal budget
         budget -= 1
         if budget < 0 or level > MAX_DEPTH:
@@ -76,13 +80,16 @@ def _parse(content: bytes) -> object:
         if isinstance(node, yaml.ScalarNode):
             if node.style is not None:
                 return node.value
+            if in_options and _NUMBER.fullmatch(node.value):
+                return json.loads(node.value)
             return None if node.value in _NULLS else _BOOLEANS.get(node.value.lower(), node.value)
         if isinstance(node, yaml.SequenceNode):
-            return [convert(item, level + 1) for item in node.value]
+            return [convert(item, level + 1, in_options) for item in node.value]
         own: dict[str, object] = {}
         merged: dict[str, object] = {}
         for key, item in node.value:
-            name, value = str(convert(key, level + 1)), convert(item, level + 1)
+            name = str(convert(key, level + 1))
+            value = convert(item, level + 1, in_options or (name == "options" and level > 1))
             bases = value if isinstance(value, list) else [value]
             if name == "<<" and all(isinstance(base, dict) for base in bases):
                 for base in reversed(bases):
@@ -92,7 +99,7 @@ def _parse(content: bytes) -> object:
             else:
                 own[name] = value
         # A key with nothing after it, such as a section whose lines are all commented out, takes its default.
-        return {name: value for name, value in (merged | own).items() if value is not None}
+        return {name: value for name, value in (merged | own).items() if value is not None or in_options}
 
     root = yaml.compose(content, yaml.SafeLoader)
     return None if root is None else convert(root, 0)

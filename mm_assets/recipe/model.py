@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import string
 from datetime import datetime
 from pathlib import Path
@@ -11,75 +10,37 @@ from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from mm_assets.errors import UsageError
+from mm_assets.recipe.columns import Column, ColumnName, in_order
+from mm_assets.recipe.values import (
+    AssetKey,
+    Count,
+    Name,
+    Names,
+    Number,
+    Positive,
+    Range,
+    Ratio,
+    Section,
+    Share,
+    Side,
+    Text,
+    matching,
+    whole,
+)
 from mm_assets.urls import is_url, without_secrets
 
 Task = Literal["diffusion", "clip", "control", "conversation"]
 Layout = Literal["nemo", "plain"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
-
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-def _one_or_many(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _ordered(bounds: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
-    low, high = bounds
-    if low is not None and high is not None and low > high:
-        raise ValueError("should be [least, most], but the first is larger")
-    return bounds
-
-
-def _quotient(value: object) -> object:
-    """`16:9` and `30000/1001` as numbers."""
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) *[:/] *(\d+\.?\d*)", value)):
-        return float(match[1]) / float(match[2]) if float(match[2]) else 0
-    return value
-
-
-def _whole(value: object) -> object:
-    """Digits as a number, before `1` can be taken for `true`."""
-    return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value) else value
-
-
-def _matching(pattern: str, wanted: str) -> AfterValidator:
-    def check(value: str) -> str:
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"should be {wanted}")
-        return value
-
-    return AfterValidator(check)
-
-
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Side = Annotated[int, Field(ge=16, le=16384), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_boolean)]
-Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_boolean)]
-Text = Annotated[str, Field(min_length=1), _matching(r"[^\x00]*", "text without a null character")]
-Name = Annotated[
-    str, _matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", "a letter or digit, then up to 63 letters, digits, `_` or `-`")
-]
-Names = Annotated[tuple[Text, ...], BeforeValidator(_one_or_many)]
-AssetKey = Annotated[
-    tuple[Annotated[str, _matching(r"[A-Za-z0-9_.-]+", "made of letters, digits, `_`, `.` and `-`")], ...],
-    Field(min_length=1),
-    BeforeValidator(lambda value: value.split("/") if isinstance(value, str) else value),
-]
-Range = Annotated[tuple[Number | None, Number | None], AfterValidator(_ordered)]
-Ratio = Annotated[Positive, BeforeValidator(_quotient)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+# For `Section.listed`. A key that joins one of these makes every result that was stored under them stale.
+GEOMETRY_KEYS = ("short_side", "image_short_side", "size", "buckets.pixels", "buckets.aspect_ratios")
+FILTER_KEYS = ("min_side", "aspect_ratio", "duration", "caption_length")
+CAPTION_KEYS = ("clean", "prefix", "template")
+LIMIT_KEYS = ("pixels", "download_bytes", "download_seconds", "caption_characters", "decode_seconds")
 
 
 class Source(Section):
@@ -138,7 +99,7 @@ class Media(Section):
     fps: Ratio | None = Field(
         None, description="Frame rate to sample at, such as 24 or `30000/1001`. A clip at or below it keeps its own."
     )
-    clips: Annotated[bool | Count, BeforeValidator(_whole)] = Field(
+    clips: Annotated[bool | Count, BeforeValidator(whole)] = Field(
         False, description="`true` cuts each video into consecutive windows of `frames`; a number keeps that many."
     )
     decoder: Literal["pyav", "decord"] = Field("pyav", description="What decodes video.")
@@ -193,7 +154,9 @@ class Filters(Section):
     )
     duration: Range | None = Field(None, description="`[least, most]` seconds of a video. Pictures pass.")
     caption_length: Range | None = Field(None, description="`[least, most]` characters of the cleaned caption.")
-    columns: dict[str, Range] = Field({}, description="`[least, most]` by column. A row without a number is left out.")
+    columns: dict[str, Range] = Field(
+        {}, description="`[least, most]` by column, the source's or a made one. A row without a number is left out."
+    )
 
 
 class Limits(Section):
@@ -209,7 +172,7 @@ class EncoderSettings(Section):
     revision: Text | None = Field(None, description="Hub branch, tag or commit. By default the first build's commit.")
     subfolder: Text | None = Field(None, description="Folder of the model within its repository.")
     precision: Precision = Field("auto", description="What the model computes in.")
-    device: Annotated[str, _matching(r"auto|cpu|mps|cuda(:[0-9]+)?", "auto, cpu, mps, cuda or cuda:N")] = Field(
+    device: Annotated[str, matching(r"auto|cpu|mps|cuda(:[0-9]+)?", "auto, cpu, mps, cuda or cuda:N")] = Field(
         "auto", description="`auto` is CUDA when it is there; or `cpu`, `cuda`, `cuda:1`, `mps`."
     )
     batch_size: Literal["auto"] | Count = Field("auto", description="Samples in a batch.")
@@ -294,6 +257,7 @@ class Recipe(Section):
     schedule: Schedule | None = Field(None, description="Rebuild at set times.")
     media: Media = Field(Media(), description="Size, frames and rate.")
     captions: Captions = Field(Captions(), description="Cleaning, prefix and template.")
+    columns: dict[ColumnName, Column] = Field({}, description="Values that your own code makes for each row, by name.")
     filters: Filters = Field(Filters(), description="Rows to leave out, before any encoding.")
     text_encoder: TextEncoderSettings = Field(TextEncoderSettings(), description="What embeds the captions.")
     video_encoder: VideoEncoderSettings = Field(VideoEncoderSettings(), description="What makes the latents.")
@@ -312,6 +276,28 @@ class Recipe(Section):
         if self.task != "diffusion" and (self.source.start or self.source.end or self.media.clips):
             raise ValueError("source.start, source.end and media.clips are only for `task: diffusion`")
         return self
+
+    @model_validator(mode="after")
+    def _columns_fit(self) -> Self:
+        in_order(self.columns, ())
+        for name, column in self.columns.items():
+            if name in self.source.keep and not column.store:
+                raise ValueError(f"the column `{name}` is in source.keep and has `store: false`; drop one of the two")
+        return self
+
+    @property
+    def has_captions(self) -> bool:
+        """Otherwise a row is a conversation, whose turns name its media."""
+        return self.task != "conversation"
+
+    @property
+    def made_captions(self) -> list[str]:
+        """The columns of `source.caption` that the recipe makes."""
+        return [name for name in self.source.caption_columns if name in self.columns and self.has_captions]
+
+    @property
+    def stored_layout(self) -> Layout:
+        return self.layout if self.task == "diffusion" else "plain"
 
     @property
     def folder(self) -> Path:
@@ -342,11 +328,14 @@ class Recipe(Section):
 
     def public(self) -> dict[str, Any]:
         """The recipe as JSON data, without the credentials and tokens of its URLs."""
-        data: dict[str, Any] = _scrubbed(self.model_dump(mode="json"))
+        # Without columns, a lost dataset card must be written again as the first release wrote it.
+        data: dict[str, Any] = _scrubbed(self.model_dump(mode="json", exclude=set() if self.columns else {"columns"}))
         return data
 
 
 def _scrubbed(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _scrubbed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item) for item in value]
     return without_secrets(value) if isinstance(value, str) else value

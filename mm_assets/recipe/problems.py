@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mm_assets.recipe.model import Recipe, Section
+from mm_assets.recipe.model import Recipe
+from mm_assets.recipe.values import Section
 from mm_assets.urls import without_secrets
 
 _SHOWN_PROBLEMS = 10
@@ -30,6 +31,7 @@ _EXPECTED = {
     "string_too_short": "should not be empty",
     "string_type": "should be text; put it in quotes",
     "too_long": "should have two values",
+    "invalid-json-value": "should be text, a number, true, false, null, or a list or section of those",
     "tuple_type": "should be a list, written [a, b]",
 }
 
@@ -56,7 +58,8 @@ def explain_syntax(error: Exception) -> str:
 
 def explain_values(error: ValidationError) -> str:
     """One indented line for each key that is wrong."""
-    keys = all_keys(Recipe)
+    named = {str(problem["loc"][1]) for problem in error.errors() if problem["loc"][:-1][:1] == ("columns",)}
+    keys = all_keys(Recipe, [without_secrets(name)[:_SHOWN_CHARACTERS] for name in sorted(named)])
     problems: dict[str, list[Mapping[str, Any]]] = {}
     for problem in error.errors():
         problems.setdefault(_place(problem, keys), []).append(problem)
@@ -73,12 +76,15 @@ def subsection(section: type[Section], name: str) -> type[Section] | None:
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
-def all_keys(section: type[Section], prefix: str = "") -> list[str]:
+def all_keys(section: type[Section], names: Sequence[str] = (), prefix: str = "") -> list[str]:
+    """`names` are those under a key such as `columns`, which holds a section for each name that the user chose."""
     keys = []
-    for name in section.model_fields:
-        inner = subsection(section, name)
-        keys += [prefix + name, *(all_keys(inner, f"{prefix}{name}.") if inner else [])]
-    return keys
+    for name, field in section.model_fields.items():
+        keys.append(key := prefix + name)
+        if inner := subsection(section, name):
+            places = [f"{key}.{own}" for own in names] if typing.get_origin(field.annotation) is dict else [key]
+            keys += [found for place in places for found in (place, *all_keys(inner, names, f"{place}."))]
+    return list(dict.fromkeys(keys))
 
 
 def _place(problem: Mapping[str, Any], keys: list[str]) -> str:

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
+from pydantic import JsonValue
 from pydantic.fields import FieldInfo
 
-from mm_assets.recipe.model import Recipe, Section
+from mm_assets.recipe.model import Recipe
 from mm_assets.recipe.problems import subsection
+from mm_assets.recipe.values import Section
 
 _INTRODUCTION = """\
 <!-- Generated from mm_assets/recipe/model.py by: python -m mm_assets.recipe.reference > docs/recipe.md -->
@@ -66,6 +68,8 @@ def _kind(annotation: Any) -> str:
         return " or ".join(_kind(part) for part in parts if part is not types.NoneType)
     if origin is tuple:
         return f"[{_kind(parts[0])}, {'…' if parts[1] is ... else _kind(parts[1])}]"
+    if origin is dict and parts[1] is JsonValue:
+        return "{name: any value}"
     if origin is dict:
         return f"{{name: {_kind(parts[1])}}}"
     return _KINDS[annotation]

@@ -16,7 +16,7 @@ from mm_assets.shards.manifest import Manifest
 _EXAMPLES = 5
 _TEXTS = ("key", "caption", "media_digest", "media_fingerprint")
 _ROW = np.dtype([*((name, "i8") for name in _TEXTS), ("position", "i8"), ("train", "?")])
-_SETTINGS = ("media", "captions", "filters", "limits", "validation", "samples_per_shard", "layout")
+_SETTINGS = ("media", "captions", "columns", "filters", "limits", "validation", "samples_per_shard", "layout")
 
 Positions = NDArray[np.int64]
 
@@ -97,12 +97,12 @@ def changed_settings(before: Manifest, now: Manifest) -> list[tuple[str, object,
     def flat(manifest: Manifest) -> dict[str, object]:
         found = {f"{role}_encoder": model["fingerprint"][:8] for role, model in manifest.models.items()}
         for name in _SETTINGS:
-            value = manifest.recipe.get(name)
+            value = manifest.recipe.get(name, {})
             found |= {f"{name}.{key}": value[key] for key in value} if isinstance(value, dict) else {name: value}
         return found
 
     old, new = flat(before), flat(now)
-    return [(name, old.get(name), value) for name, value in new.items() if old.get(name) != value]
+    return [(name, old.get(name), new.get(name)) for name in new | old if old.get(name) != new.get(name)]
 
 
 def duplicates(rows: Rows) -> Duplicates:

@@ -4,35 +4,40 @@ from __future__ import annotations
 
 import functools
 import json
-import re
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
 from mm_assets.errors import DatasetError
+from mm_assets.report.columns import ColumnSection
 from mm_assets.report.comparisons import Rows, changed_settings, changes, duplicates, hashed_rows
 from mm_assets.report.distributions import distributions
-from mm_assets.report.gallery import Gallery
+from mm_assets.report.excerpts import excerpt
+from mm_assets.report.gallery import Gallery, stored_gallery
 from mm_assets.report.rejects import set_aside
 from mm_assets.report.round_trips import warning
 from mm_assets.report.tables import Table
 from mm_assets.shards.manifest import Manifest, read_manifest
 from mm_assets.shards.version import INDEX, REJECTS_FILE
 from mm_assets.storage import Storage
-from mm_assets.urls import without_secrets
 from mm_assets.words import counted, readable_size
 
 REPORT = "report.html"
 
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+def write_report(
+    storage: Storage, folder: str, manifest: Manifest, sections: Sequence[object], previous: int | None
+) -> None:
+    """`folder` holds the rest of the version; `previous` is the number of the one to compare it with.
 
-def write_report(storage: Storage, folder: str, manifest: Manifest, gallery: Gallery, previous: int | None) -> None:
-    """`folder` holds the rest of the version; `previous` is the number of the one to compare it with."""
+    `sections` are the stages' own. Without a gallery among them, the pictures are read from the shards.
+    """
     index = Table(storage, f"{folder}/{INDEX}")
     rows = hashed_rows(index)
+    galleries = [section for section in sections if isinstance(section, Gallery)]
+    gallery = galleries[0] if galleries else stored_gallery(storage, folder, index, manifest.samples)
     page = _template().render(
         manifest=manifest,
         models={role: model_name(model) for role, model in manifest.models.items()},
@@ -42,6 +47,7 @@ def write_report(storage: Storage, folder: str, manifest: Manifest, gallery: Gal
         duplicates=duplicates(rows),
         distributions=distributions(index),
         made_columns=list(manifest.recipe.get("columns") or {}),
+        columns=[section for section in sections if isinstance(section, ColumnSection)],
         gallery=gallery,
         warning=warning(gallery.trips),
         median_psnr=statistics.median(trip.psnr for trip in gallery.trips) if gallery.trips else None,
@@ -53,12 +59,6 @@ def model_name(model: Mapping[str, Any]) -> str:
     """A hub name as it is; of a folder, only its own name."""
     name = str(model.get("model", ""))
     return name if "commit" in model.get("details", {}) else name.rstrip("/").rpartition("/")[2]
-
-
-def excerpt(text: str, length: int = 240) -> str:
-    """A user's text, cut short, without the tokens of its URLs."""
-    text = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", without_secrets(text))
-    return text if len(text) <= length else f"{text[: length - 1]}…"
 
 
 def _since(storage: Storage, folder: str, manifest: Manifest, rows: Rows) -> dict[str, Any] | None:

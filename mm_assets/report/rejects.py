@@ -21,10 +21,10 @@ ADVICE = {
     "too_short": "Lower media.min_frames, or correct the row's start and end.",
     "no_caption": "Write a caption, or check that source.caption names the right column.",
     "duplicate_key": "Only one row of a key is kept. Remove the repeats, or name a unique column as source.key.",
-    "non_finite": "An encoder gave NaN or Inf. Try precision: fp32, and look at the file.",
+    "non_finite": "An encoder or a column gave NaN or Inf. Look at the file; for an encoder, try precision: fp32.",
     "out_of_range": "An encoder gave values too large to store. Check its weights and its normalize setting.",
-    "filtered": "The recipe's filters left these out; they do not count towards max_rejected. Loosening a filter "
-    "encodes only the rows that it lets in.",
+    "filtered": "The recipe's filters or columns left these out; they do not count towards max_rejected. "
+    "Loosening a filter encodes only the rows that it lets in.",
     "bad_conversation": "Correct the turns: they need known roles, and one placeholder for each media file.",
 }
 _EXAMPLES = 5

@@ -36,6 +36,14 @@ class ColumnTypes:
     def types(self) -> dict[str, str]:
         return {name: _widest(kinds - {None}) for name, kinds in self._seen.items()}
 
+    def types_to_fill(self) -> dict[str, str]:
+        """For columns whose empty cells the recipe fills; one without any value has no type yet.
+
+        Whole numbers count as floats, unless too long for one: any shard may come to be filled with a fraction.
+        """
+        seen = {name: kinds - {None} for name, kinds in self._seen.items()}
+        return {name: "float" if kinds == {"int"} else _widest(kinds) for name, kinds in seen.items() if kinds}
+
 
 def _kind(value: Any) -> str | None:
     if isinstance(value, str):

@@ -49,9 +49,10 @@ def guess_source(path: str) -> Guess:
     """Look at a source, whose relative path starts at the working directory. Reads it to its end."""
     contents = find_contents(_recipe(path, "diffusion"))
     sample = _sample(contents, path)
-    task: Task = "conversation" if any(folded(name) in TURN_COLUMNS for name in sample) else "diffusion"
+    has_turns = any(folded(name) in TURN_COLUMNS for name in sample)
+    task: Task = "conversation" if has_turns else "diffusion"
     media, caption = "media", "caption"
-    if task != "conversation" and not contents.media:
+    if not has_turns and not contents.media:
         media = _best(sample, _media_score, "pictures or videos (paths, URLs or bytes)", path)
         caption = _best(
             sample, lambda name, cells: 0 if name == media else _caption_score(name, cells), "captions", path

@@ -40,7 +40,7 @@ class Locator:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._by_base_name = recipe.task == "conversation"
+        self._by_base_name = not recipe.has_captions
         root = recipe.source.root
         self._root = located(recipe, root) if root else source_folder(recipe)
         self._archived = root is not None and is_archive(root) and not os.path.isdir(self._root)

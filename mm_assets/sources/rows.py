@@ -29,7 +29,7 @@ class SourceRow:
     name: str | None  # what the format itself calls the row, such as a tar sample's name
     media: list[str | bytes]
     texts: list[str]
-    columns: dict[str, Any]  # the cells that source.keep, the filters and the caption template name
+    columns: dict[str, Any]  # the cells that the recipe names, apart from the key, media and span
     span: tuple[float, float | None] | None = None
     conversation: dict[str, Any] | None = None
     fault: BadSample | None = None
@@ -44,8 +44,8 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
     """
     source = recipe.source
     needed = _needed_columns(recipe)
-    everything = bool(source.transform) or recipe.task == "conversation"
-    request = Request(tuple(needed), everything, source.encoding, source.delimiter)
+    everything = bool(source.transform) or not recipe.has_captions
+    request = Request((*needed, *recipe.columns), everything, source.encoding, source.delimiter)
     transform = None
     if source.transform:
         from mm_assets.sources.transform import Transform
@@ -95,17 +95,18 @@ def source_signature(recipe: Recipe) -> str:
 
 
 def _needed_columns(recipe: Recipe) -> dict[str, str]:
-    """Each column that must be there, with the recipe key that names it."""
+    """Each column that must be there, with the recipe key that names it. One that the recipe makes need not be."""
     source = recipe.source
     named: dict[str, Sequence[str | None]] = {"source.media": [source.media], "source.caption": source.caption_columns}
-    if recipe.task == "conversation":
+    if not recipe.has_captions:
         named = {"task: conversation": TURN_COLUMNS[:1], "source.media": [_conversation_media(recipe)]}
     named |= {f"source.{key}": [getattr(source, key)] for key in ("key", "hint", "start", "end")}
     named |= {"source.keep": source.keep, "filters.columns": list(recipe.filters.columns)}
     named |= {"captions.template": recipe.captions.template_columns}
+    named |= {f"columns.{name}.needs": column.needs for name, column in recipe.columns.items()}
     needed: dict[str, str] = {}
     for key, names in named.items():
-        needed |= {name: key for name in names if name and name not in needed}
+        needed |= {name: key for name in names if name and name not in needed and name not in recipe.columns}
     return needed
 
 
@@ -147,11 +148,15 @@ def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:
             row.key = as_key(cell)
             if row.key is None:
                 row.fault = row.fault or BadSample("missing", f"The cell of the key column {source.key!r} is empty.")
-    for name in dict.fromkeys((*source.keep, *recipe.filters.columns, *recipe.captions.template_columns)):
-        decimal_comma = chunk.decimal_comma and name not in recipe.captions.template_columns
+    as_typed = (*recipe.captions.template_columns, *(source.caption_columns if recipe.made_captions else ()))
+    needs = (name for column in recipe.columns.values() for name in column.needs)
+    for name in dict.fromkeys((*source.keep, *recipe.filters.columns, *as_typed, *needs, *recipe.columns)):
+        decimal_comma = chunk.decimal_comma and name not in as_typed
         for row, cell in cells(name):
-            row.columns[name] = with_decimal_point(cell) if decimal_comma and isinstance(cell, str) else plain(cell)
-    if recipe.task == "conversation":
+            # A new made column that the source lacks must leave the rows as they were planned.
+            if cell is not None or name not in recipe.columns:
+                row.columns[name] = with_decimal_point(cell) if decimal_comma and isinstance(cell, str) else plain(cell)
+    if not recipe.has_captions:
         _fill_conversations(rows, chunk, recipe, label.lower().removesuffix(".gz").endswith(".jsonl"))
         return rows
     for name in source.caption_columns:

@@ -1,1 +1,1 @@
-"""One module for each asset, each a plain function of recipe, shard and encoder, and the records that they keep."""
+"""One module for each asset that has a partition for each shard, and `graph`, which joins them for a recipe."""

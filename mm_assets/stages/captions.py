@@ -6,20 +6,63 @@ import html
 import re
 import string
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import islice
 
 import pyarrow as pa
 
+from mm_assets.engine.checks import Table
+from mm_assets.engine.documents import read_table, write_table
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.rows import Row
+from mm_assets.engine.shard import Outcome, ShardRun
+from mm_assets.engine.stage import DryRun, Preview, Stage
+from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
-from mm_assets.recipe.model import Captions
+from mm_assets.recipe import Recipe, model
+from mm_assets.report.excerpts import excerpt
 from mm_assets.sources.columns import cast
-from mm_assets.stages.documents import read_table, write_table
-from mm_assets.stages.rows import Row
-from mm_assets.stages.stage import RAW, Outcome, ShardRun, Stage
+from mm_assets.sources.filters import outside
+from mm_assets.storage import Storage
 
+_VERSION = 1
+_SHOWN = 10
 _SCHEMA = pa.schema([("key", pa.string()), ("captions", pa.list_(pa.string()))])
 # Control characters that are not white space, and marks with no glyph. Joiners stay: emoji and Persian need them.
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u200b\ufeff]")
+
+
+class Captions(Stage):
+    name = "captions"
+    description = "Each row's captions, cleaned and put into the recipe's template."
+
+    def settings(self, plan: Plan) -> object:
+        return _VERSION, self.recipe.captions.listed(*model.CAPTION_KEYS)
+
+    def run(self, run: ShardRun) -> Outcome:
+        records = [{"key": row.key, "captions": captions_of(row, self.recipe.captions)} for row in run.rows]
+        file = write_table(run.storage, f"{run.new_stem()}.parquet", _SCHEMA, records)
+        return Outcome(fingerprint(records), {"captions": file}, len(records), encoded=len(records))
+
+    def hand_on(self, run: ShardRun, rows: list[Row]) -> list[Row]:
+        table = read_table(run.storage, run.inputs[self.name].files["captions"])
+        captions = {record["key"]: record["captions"] for record in table}
+        return [replace(row, texts=captions.get(row.key, [])) for row in rows]
+
+    def foresee(self, dry: DryRun, rows: list[Row]) -> list[Row]:
+        return [replace(row, texts=captions_of(row, self.recipe.captions)) for row in rows]
+
+    def preview(self, storage: Storage, receipt: Receipt) -> Preview:
+        records = read_table(storage, receipt.files["captions"])
+        return Preview(caption_table((record["key"], caption) for record in records for caption in record["captions"]))
+
+
+def caption_table(captions: Iterable[tuple[str, str]]) -> dict[str, Table]:
+    """For a preview, the first few of these keys and captions."""
+    rows = [(excerpt(key), excerpt(caption)) for key, caption in islice(captions, _SHOWN)]
+    return {"captions": Table(("key", "caption"), rows)}
 
 
 def _safe(text: str) -> str:
@@ -35,13 +78,13 @@ def _as_wan(text: str) -> str:
 _CLEANERS: dict[str, Callable[[str], str]] = {"safe": _safe, "wan": _as_wan, "none": str}
 
 
-def clean(text: str, settings: Captions) -> str:
+def clean(text: str, settings: model.Captions) -> str:
     """Empty for a blank caption."""
     cleaned = _CLEANERS[settings.clean](text)
     return "" if cleaned.isspace() else cleaned
 
 
-def compose(text: str, row: Row, settings: Captions) -> str:
+def compose(text: str, row: Row, settings: model.Captions) -> str:
     """A cleaned caption in the recipe's template, after its prefix."""
     if not settings.template and not settings.prefix:
         return text
@@ -52,26 +95,21 @@ def compose(text: str, row: Row, settings: Captions) -> str:
     return _CLEANERS[settings.clean]("".join(pieces))
 
 
-def captions_of(row: Row, settings: Captions) -> list[str]:
+def captions_of(row: Row, settings: model.Captions) -> list[str]:
     return [compose(cleaned, row, settings) for text in row.texts if (cleaned := clean(text, settings))]
 
 
-def load_captions(run: ShardRun) -> dict[str, list[str]]:
-    """The captions of the run's shard, by key."""
-    table = read_table(run.storage, run.inputs[CAPTIONS.name].files["captions"])
-    return {record["key"]: record["captions"] for record in table}
-
-
-def _run(run: ShardRun) -> Outcome:
-    records = [{"key": row.key, "captions": captions_of(row, run.recipe.captions)} for row in run.rows()]
-    file = write_table(run.storage, f"{run.new_stem()}.parquet", _SCHEMA, records)
-    return Outcome(fingerprint(records), {"captions": file}, len(records), encoded=len(records))
-
-
-CAPTIONS = Stage(
-    name="captions",
-    description="Each row's captions, cleaned and put into the recipe's template.",
-    follows=(RAW,),
-    settings=lambda recipe, plan: (1, recipe.captions.model_dump()),
-    run=_run,
-)
+def screen_captions(row: Row, recipe: Recipe) -> Row | BadSample:
+    """The row with those of its captions that can be used, or why it has none."""
+    if row.conversation is not None:
+        return row
+    usable, fault = [], None
+    for text in row.texts:
+        if length := len(clean(text, recipe.captions)):
+            if beyond := outside("The caption's length", length, recipe.filters.caption_length, "caption_length"):
+                fault = beyond
+            else:
+                usable.append(text)
+    if not usable:
+        return fault or BadSample("no_caption", "The caption is missing or blank.")
+    return row if len(usable) == len(row.texts) else replace(row, texts=usable)

@@ -2,40 +2,88 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mm_assets.engine.parts import Entry, Part, refusal
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.rows import Row
+from mm_assets.engine.shard import Outcome, ShardRun
+from mm_assets.engine.stage import CachedStage, Example, Filler, Preview, Size
+from mm_assets.engine.store import Conditions, update_part, within_pixel_limit
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
-from mm_assets.media.pool import shared_pool
-from mm_assets.recipe import Recipe
-from mm_assets.stages.cache import update_part
-from mm_assets.stages.decoding import Input, picture_of, with_settings
-from mm_assets.stages.parts import Entry, refusal
-from mm_assets.stages.plans import Plan
-from mm_assets.stages.rows import Row
-from mm_assets.stages.stage import RAW, Caching, Conditions, Outcome, ShardRun, Stage
+from mm_assets.grid import Grid
+from mm_assets.media.geometry import output_size
+from mm_assets.media.jobs import Input, picture_of, with_settings
+from mm_assets.recipe.model import GEOMETRY_KEYS, LIMIT_KEYS
+from mm_assets.report.gallery import media_thumbnail
+from mm_assets.report.previews import small_thumbnails
+from mm_assets.shards.fields import add_picture
+from mm_assets.shards.sample import Sample
+from mm_assets.storage import Storage
 
 _VERSION = 1
+_JPEG_BYTES_PER_PIXEL, _PNG_BYTES_PER_PIXEL = 0.35, 0.6
 
 
-def _shaping(recipe: Recipe) -> dict[str, Any]:
-    return recipe.media.model_dump(include={"short_side", "image_short_side", "size", "buckets", "quality"})
+class Pictures(CachedStage):
+    name = "pictures"
+    description = (
+        "Each picture as an upright sRGB JPEG, shrunk and never enlarged; its hint as a PNG of equal geometry."
+    )
+    counts_as = "media"
+    shards_at_once = 2
 
+    def settings(self, plan: Plan) -> object:
+        return _VERSION, self._shaping(), self.recipe.limits.listed(*LIMIT_KEYS)
 
-def picture_fingerprints(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]]:
-    settings = fingerprint(_VERSION, _shaping(recipe))
-    return lambda row: [fingerprint(settings, [ref.digest for ref in row.media])]
+    def results(self, plan: Plan) -> Callable[[Row], list[str]]:
+        settings = fingerprint(_VERSION, self._shaping())
+        return lambda row: [fingerprint(settings, [ref.digest for ref in row.media])]
 
+    def conditions(self) -> Conditions:
+        return within_pixel_limit(self.recipe)
 
-def within_pixel_limit(recipe: Recipe) -> Conditions:
-    return lambda meta: "reason" in meta or meta["source"][0] * meta["source"][1] <= recipe.limits.pixels
+    def run(self, run: ShardRun) -> Outcome:
+        names_of = self.results(run.plan)
+        wanted = {names_of(row)[0]: row for row in run.rows}
+        results = update_part(run, self.conditions(), wanted, lambda missing: _convert(run, missing))
+        return results.outcome(run.rows, names_of)
 
+    def filler(self, run: ShardRun) -> Filler:
+        part, names_of = run.part(self.name), self.results(run.plan)
 
-def _run(run: ShardRun) -> Outcome:
-    rows, names_of = run.rows(), picture_fingerprints(run.recipe, run.plan)
-    results = update_part(run, {names_of(row)[0]: row for row in rows}, lambda missing: _convert(run, missing))
-    return results.outcome(rows, names_of)
+        def fill(row: Row, sample: Sample) -> Iterator[Sample]:
+            (name,) = names_of(row)
+            meta, data = part.only(name)
+            jpeg, hint = data[: meta["jpeg_bytes"]], data[meta["jpeg_bytes"] :] or None
+            width, height = meta["size"]
+            add_picture(sample, row.texts, jpeg, hint, result=name, source=meta["source"], width=width, height=height)
+            yield sample
+
+        return fill
+
+    def estimate(self, example: Example) -> Size:
+        probe, rate = example.media[0].probe, _JPEG_BYTES_PER_PIXEL + _PNG_BYTES_PER_PIXEL * len(example.media[1:])
+        try:
+            pixels = math.prod(
+                output_size(probe.width, probe.height, probe.duration is None, self.recipe.media, Grid())
+            )
+        except BadSample:
+            return Size()
+        return Size(size := min(pixels, probe.width * probe.height) * rate, size)
+
+    def preview(self, storage: Storage, receipt: Receipt) -> Preview:
+        with Part(storage, receipt.files["part"].path) as part:
+            entries = map(part.only, part.fingerprints())
+            uris = (media_thumbnail(data[: meta["jpeg_bytes"]]) for meta, data in entries if "jpeg_bytes" in meta)
+            return Preview(thumbnails=small_thumbnails([uri] for uri in uris if uri))
+
+    def _shaping(self) -> dict[str, Any]:
+        return self.recipe.media.listed(*GEOMETRY_KEYS, "quality")
 
 
 def _convert(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
@@ -43,9 +91,7 @@ def _convert(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
     recipe, names = run.recipe, list(rows)
     inputs = ([Input(run.media(ref), ref.digest) for ref in row.media] for row in rows.values())
     convert = with_settings(picture_of, recipe.media, recipe.limits)
-    stream = shared_pool().stream(convert, inputs, recipe.limits.decode_seconds)
-    run.resources.callback(stream.close)
-    for number, picture in run.timed("decode", stream):
+    for number, picture in run.timed("decode", run.decode(convert, inputs)):
         if isinstance(picture, BadSample):
             yield refusal(names[number], picture)
             continue
@@ -55,14 +101,3 @@ def _convert(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:
             "jpeg_bytes": len(picture.data),
         }
         yield Entry(names[number], meta, picture.data + (picture.hint or b""))
-
-
-PICTURES = Stage(
-    name="pictures",
-    description="Each picture as an upright sRGB JPEG, shrunk and never enlarged; its hint as a PNG of equal geometry.",
-    follows=(RAW,),
-    settings=lambda recipe, plan: (_VERSION, _shaping(recipe), recipe.limits.model_dump()),
-    run=_run,
-    caching=Caching(picture_fingerprints, within_pixel_limit, "media"),
-    shards_at_once=2,
-)

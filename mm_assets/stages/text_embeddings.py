@@ -3,32 +3,99 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mm_assets.encoders.models import TextEncoder
+from mm_assets.encoders.models import TextEncoder, TextModel
 from mm_assets.encoders.results import placement
+from mm_assets.engine.checks import Check, all_finite
+from mm_assets.engine.parts import Entry, Part, fault_in, refusal
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipts import Receipt, read_receipt
+from mm_assets.engine.rows import Row
+from mm_assets.engine.shard import Outcome, ShardRun
+from mm_assets.engine.stage import CachedStage, Contribution, Example, Filler, Preview, Size
+from mm_assets.engine.store import update_part
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
-from mm_assets.shards.sample import StoredText
-from mm_assets.stages.cache import update_part
-from mm_assets.stages.captions import CAPTIONS, captions_of, load_captions
-from mm_assets.stages.parts import Entry, Part, refusal
-from mm_assets.stages.plans import Plan
-from mm_assets.stages.rows import Row
-from mm_assets.stages.stage import Caching, Outcome, ShardRun, Stage
+from mm_assets.shards.fields import add_texts
+from mm_assets.shards.sample import Sample, StoredText
+from mm_assets.shards.tensors import dump_tensors
+from mm_assets.shards.version import EMPTY_PROMPT
+from mm_assets.stages.captions import Captions
+from mm_assets.storage import Storage
 
 _VERSION = 1
+_CHARACTERS_PER_TOKEN, _USUAL_WIDTH = 3.8, 4096
 
 
-def text_fingerprints(plan: Plan) -> Callable[[str], str]:
-    return functools.partial(fingerprint, _VERSION, plan.identity("text").fingerprint)
+class TextEmbeddings(CachedStage):
+    name = "text_embeddings"
+    description = "T5 states of each caption: unpadded fp16, with token count, truncation flag and character offsets."
+    role = "text"
+    counts_as = "texts"
+    checks = (Check("embeddings_finite", "No NaN or Inf, and nothing that overflows fp16.", all_finite),)
+
+    def __init__(self, recipe: Recipe, captions: Captions) -> None:
+        super().__init__(recipe, captions)
+        self._captions = captions
+
+    def model(self) -> TextModel:
+        return TextModel(self.recipe.text_encoder, self.recipe.folder)
+
+    def settings(self, plan: Plan) -> object:
+        return _VERSION, plan.identity(self.role).fingerprint
+
+    def results(self, plan: Plan) -> Callable[[Row], list[str]]:
+        name_of = self._fingerprints(plan)
+        return lambda row: [name_of(text) for text in row.texts]
+
+    def run(self, run: ShardRun) -> Outcome:
+        name_of = self._fingerprints(run.plan)
+        # The empty prompt is stored for classifier-free guidance. It is no row's caption, so it is not counted.
+        wanted = {name_of(text): text for row in run.rows for text in row.texts} | {name_of(""): ""}
+        used: dict[str, str] = {}
+        results = update_part(run, self.conditions(), wanted, lambda missing: _encode(run, missing, used))
+        cut = sum(results.directory[name_of(row.texts[0])][0].meta.get("truncated", False) for row in run.rows)
+        return replace(results.outcome(run.rows, self.results(run.plan)), facts={"truncated": cut, **used})
+
+    def filler(self, run: ShardRun) -> Filler:
+        part, name_of = run.part(self.name), self._fingerprints(run.plan)
+
+        def fill(row: Row, sample: Sample) -> Iterator[Sample]:
+            add_texts(sample, [_read(part, name_of(text), text) for text in row.texts], run.plan.several_captions)
+            yield sample
+
+        return fill
+
+    def estimate(self, example: Example) -> Size:
+        most, model = self.recipe.text_encoder.max_tokens, example.models.get(self.role)
+        tokens = sum(min(len(text) / _CHARACTERS_PER_TOKEN + 1, most) for text in example.texts)
+        size = tokens * (2 * ((model and model.width) or _USUAL_WIDTH) + 8)
+        return Size(size, size)
+
+    def preview(self, storage: Storage, receipt: Receipt) -> Preview:
+        captions = read_receipt(storage, self._captions.name, receipt.shard)
+        return self._captions.preview(storage, captions) if captions else Preview()
+
+    def conclude(self, storage: Storage, plan: Plan, receipts: Sequence[Receipt]) -> Contribution:
+        def empty_prompt() -> dict[str, bytes]:
+            name = self._fingerprints(plan)("")
+            with Part(storage, receipts[0].files["part"].path) as part:
+                if fault_in(part.require(name)):
+                    return {}
+                return {EMPTY_PROMPT: dump_tensors({"text": _read(part, name, "").states})}
+
+        return Contribution({self.role: plan.identity(self.role)}, {"text": "float16"}, empty_prompt)
+
+    def _fingerprints(self, plan: Plan) -> Callable[[str], str]:
+        return functools.partial(fingerprint, _VERSION, plan.identity(self.role).fingerprint)
 
 
-def read_text(part: Part, name: str, caption: str) -> StoredText:
+def _read(part: Part, name: str, caption: str) -> StoredText:
     """An entry's data is `[L, D]` fp16 states, then `[L, 2]` int32 character offsets."""
     meta, data = part.only(name)
     length, width = meta["shape"]
@@ -37,20 +104,9 @@ def read_text(part: Part, name: str, caption: str) -> StoredText:
     return StoredText(caption, states, meta["truncated"], [(start, end) for start, end in offsets.tolist()])
 
 
-def _run(run: ShardRun) -> Outcome:
-    captions, name_of = load_captions(run), text_fingerprints(run.plan)
-    # The empty prompt is stored for classifier-free guidance. It is no row's caption, so it is not counted.
-    wanted = {name_of(text): text for texts in (*captions.values(), [""]) for text in texts}
-    used: dict[str, str] = {}
-    results = update_part(run, wanted, lambda missing: _encode(run, missing, used))
-    outcome = results.outcome(run.rows(), lambda row: [name_of(text) for text in captions[row.key]])
-    cut = sum(results.directory[name_of(texts[0])][0].meta.get("truncated", False) for texts in captions.values())
-    return replace(outcome, facts={"truncated": cut, **used})
-
-
 def _encode(run: ShardRun, texts: dict[str, str], used: dict[str, str]) -> Iterator[Entry]:
     """Notes in `used` where the encoder ran."""
-    encoder: TextEncoder = run.load_encoder()
+    encoder: TextEncoder = run.load_model()
     used |= placement(encoder)
     # The empty prompt gets a batch of its own, so that every shard stores the same bytes for it.
     for names in ([name for name in texts if texts[name]], [name for name in texts if not texts[name]]):
@@ -61,19 +117,3 @@ def _encode(run: ShardRun, texts: dict[str, str], used: dict[str, str]) -> Itera
                 data = result.states.astype("<f2").tobytes() + np.array(result.offsets, "<i4").tobytes()
                 yield Entry(names[number], {"shape": list(result.states.shape), "truncated": result.truncated}, data)
     run.count_gpu_time(encoder)
-
-
-def _inputs(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]]:
-    name_of = text_fingerprints(plan)
-    return lambda row: [name_of(text) for text in captions_of(row, recipe.captions)]
-
-
-TEXT_EMBEDDINGS = Stage(
-    name="text_embeddings",
-    description="T5 states of each caption: unpadded fp16, with token count, truncation flag and character offsets.",
-    follows=(CAPTIONS.name,),
-    settings=lambda recipe, plan: (_VERSION, plan.identity("text").fingerprint),
-    run=_run,
-    encoder="text",
-    caching=Caching(_inputs, lambda recipe: lambda meta: None, "texts"),
-)

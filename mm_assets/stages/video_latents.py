@@ -5,27 +5,41 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mm_assets.encoders.models import VideoEncoder
+import numpy as np
+
+from mm_assets.encoders.models import VideoEncoder, VideoModel
 from mm_assets.encoders.results import DeviceEncoder, Frames, Latent, placement, works_ahead
+from mm_assets.engine.checks import Check, all_finite
+from mm_assets.engine.parts import Entry, refusal
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.rows import Row
+from mm_assets.engine.shard import Outcome, ShardRun
+from mm_assets.engine.stage import CachedStage, Contribution, Example, Filler, Preview, Size
+from mm_assets.engine.store import Conditions, update_part
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
+from mm_assets.grid import Grid
 from mm_assets.media.decode import Clip
-from mm_assets.media.geometry import check_settings, fit
-from mm_assets.media.pool import shared_pool
+from mm_assets.media.geometry import check_settings, fit, output_size
+from mm_assets.media.jobs import Input, clips_of
 from mm_assets.recipe import Recipe
-from mm_assets.stages.cache import update_part
-from mm_assets.stages.decoding import Input, clips_of
-from mm_assets.stages.parts import Entry, refusal
-from mm_assets.stages.plans import Plan
-from mm_assets.stages.previews import Previewer, preview_facts, without_previews
-from mm_assets.stages.rows import Row
-from mm_assets.stages.stage import RAW, Caching, Conditions, Outcome, ShardRun, Stage
+from mm_assets.recipe.model import GEOMETRY_KEYS, LIMIT_KEYS
+from mm_assets.report.gallery import Gallery
+from mm_assets.report.latents import latent_gallery, latent_thumbnails, round_trip_verdict
+from mm_assets.report.previews import Previewer, preview_facts, without_previews
+from mm_assets.shards.fields import add_latent
+from mm_assets.shards.sample import Sample
+from mm_assets.storage import Storage
 
 _VERSION = 2
+_MOTION_KEYS = ("frames", "min_frames", "fps", "clips", "decoder")
+_MEDIA_KEYS = (*GEOMETRY_KEYS, "upscale", *_MOTION_KEYS)
+_USUAL_FPS = 25
 _WAITING_BYTES = 1024**3
 """Decoded frames that may wait for others of their shape."""
 
@@ -37,15 +51,96 @@ class _Decoded:
     clip: Clip
 
 
-def latent_fingerprints(recipe: Recipe, plan: Plan) -> Callable[[Row], list[str]]:
-    model = plan.identity("video").fingerprint
-    return lambda row: [fingerprint(_VERSION, model, row.media[0].digest, row.span)]
+class VideoLatents(CachedStage):
+    name = "video_latents"
+    description = "`[C, T, H, W]` bf16 latents of each video, and of each image with `T` = 1."
+    role = "video"
+    counts_as = "media"
+    checks = (
+        Check("latents_finite", "No NaN or Inf, and no magnitude above 1e3.", all_finite),
+        Check(
+            "latents_round_trip",
+            "A few latents decode to pictures near their sources. A wrong value range or channel order does not.",
+            round_trip_verdict,
+        ),
+    )
+
+    def model(self) -> VideoModel:
+        return VideoModel(self.recipe.video_encoder, self.recipe.folder)
+
+    def settings(self, plan: Plan) -> object:
+        media, limits = self.recipe.media.listed(*_MEDIA_KEYS), self.recipe.limits.listed(*LIMIT_KEYS)
+        return _VERSION, plan.identity(self.role).fingerprint, media, limits
+
+    def results(self, plan: Plan) -> Callable[[Row], list[str]]:
+        model = plan.identity(self.role).fingerprint
+        return lambda row: [fingerprint(_VERSION, model, row.media[0].digest, row.span)]
+
+    def conditions(self) -> Conditions:
+        return _conditions(self.recipe)
+
+    def run(self, run: ShardRun) -> Outcome:
+        names_of = self.results(run.plan)
+        wanted = {names_of(row)[0]: row for row in run.rows}
+        used: dict[str, str] = {}
+        results = update_part(run, self.conditions(), wanted, lambda missing: _encode(run, missing, wanted, used))
+        facts = preview_facts(results) | used
+        made = (slot for name in results.made if not results.fault(name) for slot in results.directory[name])
+        if tiled := sum("tiled" in slot.meta for slot in made):
+            facts["tiled"] = tiled
+        return replace(without_previews(results).outcome(run.rows, names_of), facts=facts)
+
+    def filler(self, run: ShardRun) -> Filler:
+        part, names_of = run.part(self.name), self.results(run.plan)
+
+        def fill(row: Row, sample: Sample) -> Iterator[Sample]:
+            (name,) = names_of(row)
+            for slot in part.require(name):
+                meta, clip = slot.meta, sample.copy()
+                frames, height, width = meta["pixels"]
+                add_latent(
+                    clip,
+                    np.frombuffer(part.read(slot), np.uint16).reshape(meta["shape"]),
+                    clip=slot.piece,
+                    result=fingerprint(name, meta["conditions"]),
+                    source=meta["source"],
+                    width=width,
+                    height=height,
+                    num_frames=frames,
+                    framerate=meta["fps"],
+                    start=meta["start"],
+                )
+                yield clip
+
+        return fill
+
+    def estimate(self, example: Example) -> Size:
+        settings, probe, model = self.recipe.media, example.media[0].probe, example.models.get(self.role)
+        grid = (model and model.grid) or Grid()
+        try:
+            width, height = output_size(probe.width, probe.height, probe.duration is None, settings, grid)
+        except BadSample:
+            return Size()
+        available = max(1, round((probe.duration or 0) * (settings.fps or _USUAL_FPS)))
+        windows = max(1.0, available / settings.frames) if settings.clips and not self.recipe.source.end else 1.0
+        if settings.clips is not True and settings.clips:
+            windows = min(windows, settings.clips)
+        shape = grid.latent_shape(grid.longest_clip(min(available, settings.frames)), height, width)
+        return Size(size := 2 * windows * math.prod(shape), size)
+
+    def preview(self, storage: Storage, receipt: Receipt) -> Preview:
+        return Preview(thumbnails=latent_thumbnails(storage, receipt))
+
+    def conclude(self, storage: Storage, plan: Plan, receipts: Sequence[Receipt]) -> Contribution:
+        return Contribution({self.role: plan.identity(self.role)}, {"latent": "bfloat16"})
+
+    def report(self, storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> Gallery:
+        return latent_gallery(storage, receipts, packed)
 
 
 def _conditions(recipe: Recipe) -> Conditions:
     media, limit = recipe.media, recipe.limits.pixels
-    motion = fingerprint(media.model_dump(include={"frames", "min_frames", "fps", "clips", "decoder"}))
-    everything = fingerprint(media.model_dump(exclude={"quality"}))
+    motion, everything = fingerprint(media.listed(*_MOTION_KEYS)), fingerprint(media.listed(*_MEDIA_KEYS))
 
     # The settings count only through the geometry that they give, so `upscale` leaves large pictures alone.
     @functools.lru_cache(maxsize=4096)
@@ -64,22 +159,10 @@ def _conditions(recipe: Recipe) -> Conditions:
     return conditions
 
 
-def _run(run: ShardRun) -> Outcome:
-    rows, names_of = run.rows(), latent_fingerprints(run.recipe, run.plan)
-    wanted = {names_of(row)[0]: row for row in rows}
-    used: dict[str, str] = {}
-    results = update_part(run, wanted, lambda missing: _encode(run, missing, wanted, used))
-    facts = preview_facts(results) | used
-    made = (slot for name in results.made if not results.fault(name) for slot in results.directory[name])
-    if tiled := sum("tiled" in slot.meta for slot in made):
-        facts["tiled"] = tiled
-    return replace(without_previews(results).outcome(rows, names_of), facts=facts)
-
-
 def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str], used: dict[str, str]) -> Iterator[Entry]:
     """Notes in `used` where the encoder ran."""
-    recipe = run.recipe
-    grid = run.plan.identity("video").grid or run.load_encoder().grid
+    recipe, identity = run.recipe, run.plan.identity(VideoLatents.role)
+    grid = identity.grid or run.load_model().grid
     check_settings(recipe.media, grid)
     by_file: dict[str, list[str]] = defaultdict(list)
     for name, row in rows.items():
@@ -91,14 +174,13 @@ def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str], used:
         return Input(run.media(ref), ref.digest), recipe.media, grid, recipe.limits, [rows[name].span for name in names]
 
     # Decoding starts first, so that it runs while the model loads.
-    stream = shared_pool().stream(clips_of, map(job, files), recipe.limits.decode_seconds)
-    run.resources.callback(stream.close)
-    encoder: VideoEncoder = run.load_encoder()
+    stream = run.decode(clips_of, map(job, files))
+    encoder: VideoEncoder = run.load_model()
     used |= placement(encoder)
     if isinstance(encoder, DeviceEncoder):
         # On a shared card, what did not fit for the last shard may fit now.
         encoder.forget_shortages()
-    previewer = Previewer(run, encoder, all_names, len(rows))
+    previewer = Previewer(run, encoder, identity, all_names, len(rows))
     for result in _encoded(run, _batches(_numbered(run.timed("decode", stream), files), encoder), encoder):
         if isinstance(result, Entry):
             yield result
@@ -179,19 +261,3 @@ def _batches(items: Iterable[_Decoded | Entry], encoder: VideoEncoder) -> Iterat
         elif sum(map(held, waiting)) > _WAITING_BYTES:
             yield waiting.pop(max(waiting, key=held))
     yield from waiting.values()
-
-
-def _settings(recipe: Recipe, plan: Plan) -> object:
-    media = recipe.media.model_dump(exclude={"quality"})
-    return _VERSION, plan.identity("video").fingerprint, media, recipe.limits.model_dump()
-
-
-VIDEO_LATENTS = Stage(
-    name="video_latents",
-    description="`[C, T, H, W]` bf16 latents of each video, and of each image with `T` = 1.",
-    follows=(RAW,),
-    settings=_settings,
-    run=_run,
-    encoder="video",
-    caching=Caching(latent_fingerprints, _conditions, "media"),
-)

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
+from mm_assets.encoders.identity import Identity
 from mm_assets.errors import UsageError
 from mm_assets.fingerprints import hash64
+from mm_assets.planning.sizes import estimate
 from mm_assets.recipe import Recipe, make_recipe
 from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
@@ -21,12 +23,11 @@ from mm_assets.sources.guess import Guess, guess_source
 from mm_assets.sources.keys import media_names, naming, validation_ranks
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import read_rows
-from mm_assets.stages.sizes import estimate
-from mm_assets.stages.stage import PACKED
+from mm_assets.stages import graph
 from mm_assets.urls import is_url
 
 _SHARD_BYTES = 1e9
-_T5_SMALL_WIDTH = 512
+_T5_SMALL = {"text": Identity("t5", "google-t5/t5-small", "", width=512)}
 _VALIDATION_SHARE, _VALIDATION_ROWS = 0.02, 2000
 
 _SETTINGS = {
@@ -58,23 +59,26 @@ def write_recipe(source: str, path: Path, task: Task | None = None, force: bool 
         raise UsageError(f"Cannot write the recipe: {obstacle}. Name another file with --output.")
     if path.exists() and not force:
         raise UsageError(f"{path} is there already. Name another file with --output, or pass --force to replace it.")
-    if task == "control":
+    if task and task not in _SETTINGS:
         raise UsageError("The hint column cannot be guessed. Use `--task clip`, then set `task` and `source.hint`.")
     guess, folder = guess_source(source), path.absolute().parent
     task = task or guess.task
-    columns = {} if task == "conversation" else {"media": guess.media, "caption": guess.caption}
     typed = source if is_url(source) or os.path.isabs(source) else os.path.relpath(source, folder)
     data = {
         "name": _name(source),
         "task": task,
-        "source": {"path": typed, **columns, "key": guess.key, "keep": guess.keep},
+        "source": {"path": typed, "key": guess.key, "keep": guess.keep},
         "output": "out" if path.stem == "recipe" else f"{path.stem}-out",
     }
     recipe = make_recipe(data, folder)
+    if recipe.has_captions:
+        named = recipe.source.model_copy(update={"media": guess.media, "caption": guess.caption})
+        recipe = recipe.model_copy(update={"source": named})
     examples = [(row.texts, row.media) for row in guess.examples if not row.fault]
     size = recipe.samples_per_shard
     if examples:
-        size = max(1, int(float(f"{_SHARD_BYTES / estimate(recipe, examples, None, _T5_SMALL_WIDTH)[PACKED]:.2g}")))
+        pipeline = graph.pipeline(recipe)
+        size = max(1, int(float(f"{_SHARD_BYTES / estimate(pipeline, examples, _T5_SMALL)[pipeline.last]:.2g}")))
     recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": _validation_share(recipe, guess.rows)})
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(_text(recipe, guess), encoding="utf-8")
@@ -120,7 +124,7 @@ def _text(recipe: Recipe, guess: Guess) -> str:
         "source:",
         f"  path: {_quoted(source.path)}",
     ]
-    if recipe.task != "conversation":
+    if recipe.has_captions:
         lines += [f"  media: {_quoted(source.media)}", f"  caption: {_quoted(source.caption)}"]
     lines += [
         f"  key: {_quoted(source.key)}" if source.key else "  # key: id          # a unique column that names each row",

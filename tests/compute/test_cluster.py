@@ -8,6 +8,7 @@ import pytest
 
 from mm_assets import ComputeResource
 from mm_assets.orchestration.resources import shards_per_run
+from tests.columns import MINE
 from tests.compute.cluster import ADDRESS, Network, kill, postgres_programs, with_children
 from tests.compute.watched import SETTINGS, until, watched_models, workers_of
 from tests.projects import Project, tars_of
@@ -29,8 +30,8 @@ def make():
     return Network(torch.nn.Conv3d(3, 64, (4, 8, 8), (4, 8, 8)), torch.nn.GELU(), torch.nn.Conv3d(64, 16, 1))
 """
 WATCHED_BUILD = (
-    "import sys; from mm_assets.compute.direct import build_directly;"
-    "from tests.compute.watched import watched_models; build_directly(sys.argv[1], watched_models(sys.argv[2]))"
+    "import sys; from tests.driving import drive;"
+    "from tests.compute.watched import watched_models; drive(sys.argv[1], watched_models(sys.argv[2]))"
 )
 
 
@@ -70,6 +71,11 @@ def test_one_worker_two_workers_two_ranks_and_two_nodes_give_the_same_tars(netwo
     encoders = {"video_encoder": {"model": "mine:make", "batch_size": 2}, "text_encoder": {"batch_size": 2}}
     project = Project(tmp_path / "p", rows=16, validation=0.25, compute={"cpus_per_worker": 1}, **encoders)
     (project.folder / "mine.py").write_text(CONVOLUTION)
+    (project.folder / "values.py").write_text(MINE)
+    project.set(
+        columns={name: f"values:{name}" for name in ("brightness", "colour")},
+        filters={"columns": {"brightness": [1, None]}},
+    )
     expected = tars_of(project.build().path)
     assert len(expected) >= 4
 
@@ -80,19 +86,20 @@ def test_one_worker_two_workers_two_ranks_and_two_nodes_give_the_same_tars(netwo
 
     project.set(output="workers", compute={"devices": ["cpu", "cpu"]})
     project.build()
-    check(["text_embeddings", "video_latents"])
+    check(["brightness", "colour", "text_embeddings", "video_latents"])
 
     project.set(output="ranks", compute={"devices": None})
     launch = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", "-m", "mm_assets", "build", project.path]
     assert network.run(*launch).count("Nothing was published") == 2
     assert not (project.out / "current").exists()
     assert project.build().shards_written == 0
-    check(["text_embeddings", "video_latents", "packed_shards"])
+    check(["brightness", "colour", "text_embeddings", "video_latents", "packed_shards"])
 
     project.set(output="ray", compute=RAY)
     result = json.loads(network.run("mm-assets", "build", project.path, "--json").splitlines()[-1])
     assert (result["texts_encoded"], result["media_encoded"]) == (16, 16)
-    check(["text_embeddings", "video_latents"])
+    assert result["computed"] == {"brightness": 16, "colour": 16}
+    check(["brightness", "colour", "text_embeddings", "video_latents"])
 
 
 def test_the_manuals_deployment_builds_on_postgres_ray_and_s3(network, second_node, tmp_path):

@@ -105,10 +105,10 @@ def test_workers_do_not_run_the_main_script_again_and_die_with_it(tmp_path, mode
     project, video = Project(tmp_path / "p", rows=12, compute=TWO, **SETTINGS), models["video"]
     script = tmp_path / "script.py"
     script.write_text(
-        "from mm_assets.compute.direct import build_directly\n"
+        "from tests.driving import drive\n"
         "from tests.compute.watched import watched_models\n"
         f"open({str(tmp_path / 'starts')!r}, 'a').write('x')\n"
-        f"build_directly({str(project.path)!r}, watched_models({str(video.folder)!r}))\n"
+        f"drive({str(project.path)!r}, watched_models({str(video.folder)!r}))\n"
     )
     video.order("hold")
     with subprocess.Popen([sys.executable, script], env=os.environ | {"PYTHONPATH": str(Path.cwd())}) as parent:
@@ -169,17 +169,17 @@ def test_wrong_settings_are_named(gpus, settings, message):
 
 
 def test_the_resource_overrides_the_recipe_and_the_cores_are_shared_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("mm_assets.compute.seat.usable_cores", lambda: 12)
+    monkeypatch.setattr("mm_assets.compute.allocation.usable_cores", lambda: 12)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     recipe = Project(tmp_path / "p", "clip", rows=1, compute={"devices": ["cpu"] * 2}).recipe
 
-    def seats(**fields):
-        return [(seat.threads, seat.decoders) for seat in ComputeResource(**fields).runner(recipe).runner.seats]
+    def shares(**fields):
+        return [(one.threads, one.decoders) for one in ComputeResource(**fields).runner(recipe).allocations]
 
-    assert seats() == [(6, 6)] * 2
-    assert seats(devices=["cpu"] * 3) == [(4, 4)] * 3
-    assert seats(cpus_per_worker=5) == [(5, 5)] * 2
+    assert shares() == [(6, 6)] * 2
+    assert shares(devices=["cpu"] * 3) == [(4, 4)] * 3
+    assert shares(cpus_per_worker=5) == [(5, 5)] * 2
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    assert seats() == [(2, 6)] * 2
+    assert shares() == [(2, 6)] * 2
     with pytest.raises(UsageError, match="ComputeResource: kind"):
-        seats(kind="spark")
+        shares(kind="spark")

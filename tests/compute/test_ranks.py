@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 from mm_assets import build
 from mm_assets.cli.commands import app
 from mm_assets.compute.ranks import Rank, build_rank, rank_in
+from mm_assets.engine.plan import read_plan
+from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.errors import UsageError
-from mm_assets.stages.plans import read_plan
-from mm_assets.stages.running import BUILD_LOCK, output_of
 from tests.compute.watched import SETTINGS, watched_models, workers_of
 from tests.projects import Project, assert_same_samples, tars_of
 
@@ -82,7 +82,7 @@ def test_a_second_launch_plans_anew(tmp_path):
 
 def test_the_local_rank_picks_the_gpu(tmp_path, monkeypatch):
     models = watched_models(tmp_path / "orders")
-    monkeypatch.setattr("mm_assets.compute.ranks.recipe_models", lambda recipe: models)
+    monkeypatch.setattr("mm_assets.engine.pipeline.Pipeline.models", lambda pipeline: models)
     monkeypatch.setattr("mm_assets.compute.gpus.visible_gpus", lambda: ["4", "5"])
     build_rank(Project(tmp_path / "p", rows=12, **SETTINGS).recipe, Rank(3, 4, local=1, sharers=2))
     assert [entry["device"] for entry in models["video"].log()] == ["cuda:1"] * 3

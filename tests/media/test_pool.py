@@ -52,9 +52,11 @@ def test_items_come_in_job_order(pool):
     jobs = [[("sleep", 0.2), ("give", "slow"), ("give", "second")], [], *(give(number) for number in range(2, 2000))]
     stream = pool.stream(follow, jobs, LONG)
     assert list(stream) == [(0, "slow"), (0, "second"), *((number, number) for number in range(2, 2000))]
-    assert 0 < stream.cpu_seconds <= pool.cpu_seconds + 1e-9
-    assert 0 < stream.waited_seconds <= pool.waited_seconds + 1e-9
     assert list(pool.stream(follow, [], LONG)) == []
+
+
+def pids_of(pool):
+    return [lane.worker.process.pid for lane in pool._lanes if lane.worker]
 
 
 def test_arrays_larger_than_the_ring_and_the_budget_arrive_whole(pool):
@@ -147,12 +149,12 @@ def test_a_job_that_crashes_once_is_redone_without_repeats(pool, tmp_path):
 def test_a_signal_from_outside_changes_no_result(pool, number):
     stream = pool.stream(megabytes, [20, 20], LONG)
     first = next(stream)
-    pids = pool.pids
+    pids = pids_of(pool)
     for pid in pids:
         os.kill(pid, number)
     results = [(job, item[0], len(item)) for job, item in itertools.chain([first], stream)]
     assert results == [(job, item, 2**20) for job in range(2) for item in range(20)]
-    assert (pool.pids == pids) == (number == signal.SIGINT)
+    assert (pids_of(pool) == pids) == (number == signal.SIGINT)
 
 
 @pytest.mark.parametrize("closed", [True, False])

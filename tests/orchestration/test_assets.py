@@ -9,10 +9,10 @@ from markdown_it import MarkdownIt
 
 from mm_assets import MMAssetsError, VideoEncoderResource, build, build_definitions
 from mm_assets.encoders import models
+from mm_assets.engine.freshness import CHANGED, ShardState
 from mm_assets.orchestration import history, internals
 from mm_assets.orchestration.names import Names
-from mm_assets.stages.ledger import CHANGED, ShardState
-from mm_assets.stages.planning import make_plan
+from mm_assets.planning.plan import make_plan
 from tests.orchestration.encoders import RESOURCES, Faulty, Words, blacken, build_without_dagster, project_in
 from tests.orchestration.reading import (
     captions_of,
@@ -192,7 +192,7 @@ def test_shards_that_a_failed_run_left_red_are_cleared_once_they_are_built(proje
 def test_catching_up_on_a_thousand_shards_stops_in_time_and_goes_on_from_there(project, instance, monkeypatch):
     build_without_dagster(project)
     recipe = project.recipe
-    planned = make_plan(recipe, {"text": Words().model(recipe), "video": Faulty().model(recipe)})
+    planned = make_plan(project.pipeline, {"text": Words().model(recipe), "video": Faulty().model(recipe)})
     receipt = planned.states[SHARDS[0]].fresh["raw_parquet"]
     states = {
         name: ShardState({"raw_parquet": replace(receipt, shard=name)}, {"captions": CHANGED})
@@ -200,7 +200,7 @@ def test_catching_up_on_a_thousand_shards_stops_in_time_and_goes_on_from_there(p
     }
     monkeypatch.setattr(history, "monotonic", itertools.count().__next__)
     for _ in range(2):
-        assert not history.catch_up(instance, dg.DagsterRun("any"), recipe, planned.plan, states, seconds=4)
+        assert not history.catch_up(instance, dg.DagsterRun("any"), project.pipeline, planned.plan, states, seconds=4)
     assert [one.partition for one in materializations(instance, "tiny", "raw_parquet")] == list(states)[:10]
 
 

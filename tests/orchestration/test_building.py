@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from mm_assets import build
-from mm_assets.compute.direct import build_directly
+from mm_assets.engine.progress import Listener
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.orchestration import building
@@ -14,7 +14,7 @@ from mm_assets.orchestration.instance import open_instance
 from mm_assets.orchestration.internals import RANGE_END_TAG, RANGE_START_TAG
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, RECIPE_TAG
 from mm_assets.orchestration.runs import this_process
-from mm_assets.stages.progress import Listener, listening
+from tests.driving import drive
 from tests.projects import Project, tars_of
 
 
@@ -51,8 +51,7 @@ def test_a_build_says_whom_it_waits_for_and_goes_on_when_that_is_killed(tmp_path
                 notes.append(message)
                 other.kill()
 
-        with listening(Killer()):
-            assert build(project.path, instance=instance).packed == 2
+        assert build(project.path, instance=instance, listener=Killer()).packed == 2
     assert holder in notes[0]
 
 
@@ -64,14 +63,14 @@ def test_a_shard_that_is_dropped_under_a_build_is_an_error_and_no_hang(tmp_path,
             if stage == "raw_parquet":
                 instance.delete_dynamic_partition("tiny_shards", "train-00001")
 
-    with listening(Dropper()), pytest.raises(BuildError, match="Build again"):
-        build(project.path, instance=instance)
+    with pytest.raises(BuildError, match="Build again"):
+        build(project.path, instance=instance, listener=Dropper())
     assert build(project.path, instance=instance).packed == 12
 
 
 def test_many_shards_are_built_in_several_runs_with_the_same_bytes(tmp_path, instance, monkeypatch):
     whole, parted = (Project(tmp_path / name, rows=5, task="clip", samples_per_shard=1) for name in ("whole", "parted"))
-    expected = tars_of(build_directly(whole.path).path)
+    expected = tars_of(drive(whole.path).path)
     monkeypatch.setattr(building, "_SHARDS_PER_RUN", 2)
     monkeypatch.setattr(building, "_SHARDS_PER_WORKER", 3)
 

@@ -15,6 +15,7 @@ import pytest
 
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.names import PROCESS_TAG
+from tests.columns import BRIGHTNESS, with_columns
 from tests.orchestration.encoders import blacken, build_without_dagster, project_in
 from tests.orchestration.reading import (
     assets_run,
@@ -43,7 +44,7 @@ def write_stories(folder):
         return project
 
     stories = SimpleNamespace(
-        fresh=Project(folder / "fresh", "clip", rows=3, keyed=True, name="fresh", samples_per_shard=2),
+        fresh=with_columns(folder / "fresh", BRIGHTNESS, rows=3, name="fresh", samples_per_shard=2),
         built=Project(folder / "built", "clip", rows=3, name="built", samples_per_shard=2),
         nightly=team("nightly", schedule=EACH_MINUTE),
         downstream=team("downstream", source={"asset": ["catalog", "clips"]}),
@@ -154,6 +155,7 @@ def test_materialize_all_on_an_empty_instance_publishes_or_finds_it_built(dev, p
         wait_until_finished(dev, name, version=1)
         assert_all_is_green(dev, name, shards=2)
     assert (encoded(dev.instance, "fresh", "pictures"), encoded(dev.instance, "built", "pictures")) == (3, 0)
+    assert encoded(dev.instance, "fresh", "brightness") == 3
 
 
 @needs_browser

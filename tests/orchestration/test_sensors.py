@@ -7,10 +7,10 @@ import dagster as dg
 import pytest
 
 from mm_assets import build, build_definitions
+from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.names import DRIVER_TAG, PROCESS_TAG, RECIPE_TAG
 from mm_assets.orchestration.runs import close_dead_runs, this_process
-from mm_assets.stages.running import BUILD_LOCK, output_of
 from tests.orchestration.encoders import RESOURCES, build_without_dagster
 from tests.orchestration.reading import assets_run, encoded, failing, version_of
 

@@ -16,6 +16,7 @@ from mm_assets.report.rejects import ADVICE
 from mm_assets.report.tables import Table as Parquet
 from mm_assets.shards.dataset import Dataset
 from mm_assets.storage import open_storage
+from tests.columns import ALL, pixels, with_columns
 from tests.projects import TASKS, Project, picture
 from tests.published import Row, publish
 from tests.report.tables import Table, column_of, use_encoder
@@ -122,11 +123,30 @@ def test_a_card_shows_the_stored_made_columns_as_text_and_no_tensor_as_a_picture
     manifest = dataset.manifest.model_copy(update={"recipe": dataset.manifest.recipe | {"columns": columns}})
     storage = open_storage(tmp_path)
     gallery = stored_gallery(storage, "versions/1", Parquet(storage, "versions/1/index.parquet"), 1)
-    write_report(storage, "versions/1", manifest, gallery, None)
+    write_report(storage, "versions/1", manifest, [gallery], None)
     assert [label for label, _ in gallery.typical[0].pictures] == ["picture", "hint"]
     said = words(dataset, "samples")
     assert "motion 0.333333 sign &lt;script&gt;" in said and said.endswith("faces empty")
     assert "year" not in said and "<script" not in report_of(dataset)
+
+
+def test_a_columns_section_counts_the_rows_on_each_side_of_its_bound(tmp_path, browser):
+    code = f"\ndef sign(items):\n    return [{HOSTILE!r} for item in items]\n"
+    settings = {"rows": 30, "filters": {"columns": {"brightness": [128, None]}}}
+    project = with_columns(tmp_path, ALL | {"sign": "mine:sign"}, code=code, **settings)
+    means = {key: still.mean() for key, still in pixels(project).items()}
+    dark = sum(mean < 128 for mean in means.values())
+    with browser.new_page(viewport={"width": 400, "height": 800}) as page:
+        page.goto(f"file://{project.build().path}/report.html")
+        shown = page.inner_text("#column-brightness")
+        assert f"at least 128, and dropped {dark}." in shown and f"most {max(means.values()):.4g}" in shown
+        assert re.search(rf"lowest\s+{min(means, key=means.get)}\s", shown)
+        for name, rows in {"brightness": 30, "tint": 30 - dark}.items():
+            assert sum(map(int, page.locator(f"#column-{name} .bars td:last-child").all_inner_texts())) == rows
+        assert HOSTILE in page.inner_text("#column-sign") and page.locator("script, [onerror]").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    project.set(columns={"sign": None})
+    assert "columns.sign" in words(project.build(), "changes")
 
 
 def test_each_bar_counts_the_values_that_its_label_spans(tmp_path):
@@ -165,10 +185,11 @@ def test_publishing_imports_no_torch_and_another_process_writes_the_same_bytes(t
     script = f"""
 import sys
 from mm_assets.recipe import load_recipe
-from mm_assets.stages.dataset import publish
-from mm_assets.stages.running import output_of
+from mm_assets.publishing.dataset import publish
+from mm_assets.engine.running import output_of
+from mm_assets.stages.graph import pipeline
 recipe = load_recipe({str(project.path)!r})
-publish(recipe, output_of(recipe))
+publish(pipeline(recipe), output_of(recipe))
 assert "torch" not in sys.modules
 """
     for name in ("report.html", "README.md"):

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from mm_assets.stages.decoding import picture_of
+from mm_assets.media.jobs import picture_of
 
 
 def treacherous(job):

@@ -4,13 +4,11 @@ import hashlib
 import os
 from pathlib import Path
 
+from mm_assets.engine.running import StageCall, output_of, run_shard
+from mm_assets.planning.plan import make_plan
+from mm_assets.publishing.dataset import publish
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.verify import verify
-from mm_assets.stages.dataset import publish
-from mm_assets.stages.plan import recipe_models
-from mm_assets.stages.planning import make_plan
-from mm_assets.stages.running import output_of, run_shard, stage_call
-from mm_assets.stages.tasks import TASKS
 from tests.projects import assert_same_samples
 
 _BUILT = {}
@@ -57,14 +55,13 @@ def cut_short(file):
 
 def build_with(project, after, disturb):
     """One build, in which `disturb` is called once the stage `after` is done. Returns the version's path."""
-    recipe = project.recipe
-    models = recipe_models(recipe)
-    plan = make_plan(recipe, models).plan
+    pipeline = project.pipeline
+    plan = make_plan(pipeline, pipeline.models()).plan
     if after == "plan":
         disturb()
-    for stage in TASKS[recipe.task].values():
+    for stage in pipeline:
         for shard in plan.by_name:
-            run_shard(stage_call(recipe, stage, models.get(stage.encoder)), shard)
+            run_shard(StageCall(pipeline, plan, stage.name, stage.model()), shard)
         if after == stage.name:
             disturb()
-    return publish(recipe, output_of(recipe)).path
+    return publish(pipeline, output_of(project.recipe)).path

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mm_assets.engine.rows import Row
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Captions
 from mm_assets.shards.layouts import read_diffusion
 from mm_assets.stages.captions import captions_of
-from mm_assets.stages.rows import Row
 from tests.projects import assert_same_samples, picture, rejects_of
 from tests.report.tables import Table, column_of, json_of, members_of, work_of
 

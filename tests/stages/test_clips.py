@@ -8,7 +8,6 @@ from mm_assets.encoders.results import Latent
 from mm_assets.media import decode
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import read_diffusion
-from mm_assets.stages import video_latents
 from tests.media.files import video
 from tests.projects import assert_same_samples, picture, rejects_of
 from tests.report.tables import Table, column_of, members_of, work_of
@@ -84,7 +83,7 @@ def test_a_file_is_opened_once_for_all_its_spans_and_windows(tmp_path, files, mo
         return ((number, item) for number, job in enumerate(jobs) for item in function(job))
 
     opened, open_media = [], decode.open_media
-    monkeypatch.setattr(video_latents, "shared_pool", lambda: SimpleNamespace(stream=stream))
+    monkeypatch.setattr("mm_assets.engine.shard.shared_pool", lambda workers: SimpleNamespace(stream=stream))
     monkeypatch.setattr(decode, "open_media", lambda file, *rest: opened.append(file) or open_media(file, *rest))
     spans = {"second": (1.0, 2.0), "first": (0.0, 1.0), "overlapping": (0.7, 1.2)}
     result = Table(tmp_path / "p", scenes(spans), files, media={"clips": True}, **SPANS).build()

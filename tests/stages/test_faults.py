@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from mm_assets.compute.direct import build_directly
 from mm_assets.encoders.models import CustomVideoModel
 from mm_assets.errors import BuildError
 from mm_assets.recipe.model import VideoEncoderSettings
 from mm_assets.shards.verify import verify
 from mm_assets.stages import pictures
+from tests.driving import drive
 from tests.projects import Project, assert_same_samples, rejects_of, samples_of
 from tests.stages.decoders import treacherous
 from tests.stages.networks import Cramped, Overflowing, Pooling
@@ -75,7 +75,7 @@ def test_builds_of_unlike_recipes_into_one_output_never_publish_a_mixture(tmp_pa
     def build(recipe):
         for _ in range(4):
             try:
-                build_directly(recipe)
+                drive(recipe)
             except BuildError:
                 continue
 

@@ -5,9 +5,10 @@ import signal
 import pytest
 
 import mm_assets
-from mm_assets.compute.direct import build_directly
 from mm_assets.orchestration.instance import open_instance
 from mm_assets.shards.verify import verify
+from tests.columns import ALL, counts, edit_code, with_columns
+from tests.driving import drive
 from tests.projects import Project, tars_of
 from tests.stages.processes import building, descendants, kill_alone, survivors, wait_for_file
 from tests.stages.steps import assert_sound, files_in
@@ -38,7 +39,7 @@ def make_project(tmp_path, tmp_path_factory, monkeypatch):
 
 def undisturbed(project):
     """The same builds in turn, in an output of their own."""
-    return build_directly(project.recipe.model_copy(update={"output": "undisturbed"}))
+    return drive(project.recipe.model_copy(update={"output": "undisturbed"}))
 
 
 def kill_at(project, points):
@@ -76,6 +77,23 @@ def test_killed_builds_finish_byte_for_byte_as_undisturbed_ones(make_project, ta
     project.set(samples_per_shard=5)
     kill_at(project, later)
     assert_sound(project, finish(project, through_dagster=task == "clip"))
+
+
+def test_builds_that_are_killed_in_their_columns_finish_byte_for_byte(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path_factory.getbasetemp() / "killed-runs"))
+    # Like a network's, these values depend a little on the batch that they were computed in.
+    code = "\ndef batched(items):\n    return [float(i.frames.std() + items[0].frames.std() / 1e6) for i in items]\n"
+    columns = ALL | {"batched": {"use": "mine:batched", "batch_size": 3}}
+    project = with_columns(tmp_path, columns, code=code, rows=12, filters={"columns": {"brightness": [130, None]}})
+    kill_at(project, ["out/work/frames-*/*/*", "out/work/colour/*/receipt.json"])
+    counts(project)
+    result = finish(project)
+    assert result.computed["brightness"] == 0 and result.computed["colour"] < result.packed < 12
+    edit_code(project, "frames.mean()", "frames.mean() + 9")
+    project.replace_file(0)
+    kill_at(project, ["out/work/brightness/*/receipt.json", "out/work/batched/*/*"])
+    assert finish(project).packed > result.packed
+    assert not list(project.out.glob("work/frames-*"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

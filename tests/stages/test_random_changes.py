@@ -1,14 +1,39 @@
 import os
 import random
+import re
 
 import pytest
 
+from tests.columns import ALL, counts, edit_code, with_columns
 from tests.projects import TASKS, Project
 from tests.stages.steps import assert_sound, build_with, cut_short, files_in, work_of
 
 
 class Stopped(Exception):
     pass
+
+
+def column_changes(project, draw):
+    def colour(**keys):
+        return lambda: project.set(columns={"colour": {"use": "mine:colour", **keys}})
+
+    def other_code():
+        before, after = (
+            re.search(r"frames\.mean\(\)[ +\d]*", (project.folder / "mine.py").read_text())[0],
+            draw.randrange(30),
+        )
+        edit_code(project, before, f"frames.mean() + {after}")
+
+    bounds = draw.choice([None, [draw.randrange(95, 125), None], [None, draw.randrange(140, 170)]])
+    return {
+        "bound": lambda: project.set(filters={"columns": {"brightness": bounds}}),
+        "code": other_code,
+        "options": colour(options={"scale": draw.choice([1, -1])}),
+        "store": colour(store=draw.random() < 0.5),
+        "frames": colour(short_side=draw.choice([16, 224])),
+        "template": lambda: project.set(captions={"template": draw.choice([None, "{caption}, {tint}"])}),
+        "another column": lambda: project.set(columns={"more": draw.choice([None, "mine:colour"])}),
+    }
 
 
 def change(project, draw):
@@ -69,6 +94,8 @@ def change(project, draw):
         }
     else:
         changes |= {"appear": lambda: (project.file(row).touch(), project.replace_file(number))}
+    if (project.folder / "mine.py").exists() and draw.random() < 0.5:
+        changes = column_changes(project, draw)
     name = draw.choice(sorted(changes))
     changes[name]()
     return name
@@ -88,3 +115,20 @@ def test_any_changes_give_the_samples_of_a_build_from_nothing(tmp_path, seed):
         assert 0 <= status.media_to_encode - result.media_encoded <= result.rejected_by_reason.get("unreadable", 0)
         again = project.build()
         assert (work_of(again), again.version) == ((0, 0, 0), result.version)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MM_ASSETS_TEST_SEEDS", 8))))
+def test_any_changes_with_columns_give_the_samples_of_a_build_from_nothing(tmp_path, seed):
+    draw = random.Random(1000 + seed)
+    project = with_columns(tmp_path, ALL, TASKS[seed % 4], keyed=seed % 8 >= 4, rows=12, max_rejected=1.0)
+    project.build()
+    for _ in range(4):
+        print([change(project, draw) for _ in range(draw.randint(1, 4))])
+        counts(project)
+        status, result = project.status(), project.build()
+        assert counts(project).total() == sum(result.computed.values())
+        assert all(result.computed[name] <= most for name, most in status.to_compute.items())
+        assert result.texts_encoded <= status.texts_to_encode and result.media_encoded <= status.media_to_encode
+        assert_sound(project, result)
+        again = project.build()
+        assert (work_of(again), sum(again.computed.values()), again.version) == ((0, 0, 0), 0, result.version)

@@ -6,7 +6,6 @@ import pytest
 from mm_assets.errors import BuildError, RecipeError
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.verify import verify
-from mm_assets.stages import pictures
 from tests.projects import Project, picture, rejects_of, samples_of
 from tests.serving import serve, status
 from tests.stages.steps import assert_sound, files_in, work_of
@@ -23,7 +22,7 @@ def test_a_lasting_reject_is_not_tried_again_until_its_file_or_a_limit_changes(p
     project.set(limits={"pixels": 5000})
     assert rejects_of(project.build().path) == {"row-0": "unreadable", "row-1": "too_large"}
     with monkeypatch.context() as patch:
-        patch.delattr(pictures, "shared_pool")
+        patch.delattr("mm_assets.engine.shard.shared_pool")
         project.set(samples_per_shard=3)
         assert project.build().rejected == 2
     project.replace_file(0)

@@ -3,12 +3,12 @@
 from mm_assets.cli.texts import build_text
 from mm_assets.encoders.devices import Resident
 from mm_assets.encoders.models import CustomVideoModel
+from mm_assets.engine.parts import Part
+from mm_assets.engine.receipts import read_receipt
+from mm_assets.engine.running import output_of
 from mm_assets.recipe.model import VideoEncoderSettings
+from mm_assets.report.previews import Previewer
 from mm_assets.stages import video_latents
-from mm_assets.stages.parts import Part
-from mm_assets.stages.previews import Previewer
-from mm_assets.stages.receipts import read_receipt
-from mm_assets.stages.running import output_of
 from tests.compute.watched import SETTINGS, Letters
 from tests.projects import Project, picture
 from tests.stages.networks import Cramped, Pooling

@@ -9,10 +9,10 @@ import pytest
 import webdataset
 from PIL import Image
 
-from mm_assets.compute.direct import build_directly
 from mm_assets.recipe import load_recipe
 from mm_assets.shards.dataset import Dataset
 from tests.cli.running import run
+from tests.driving import drive
 from tests.encoders.samples import PHOTOGRAPHS
 from tests.serving import serve
 
@@ -64,7 +64,7 @@ def test_the_recipe_builds_with_both_splits_and_aims_at_1_gb(sources, tmp_path, 
     recipe = load_recipe(tmp_path / "new/recipe.yaml")
     assert (recipe.task, recipe.source.key) == (task, key)
 
-    dataset = Dataset(build_directly(recipe).path)
+    dataset = Dataset(drive(recipe).path)
     index = dataset.index(["split", "size", "caption"]).to_pydict()
     assert len(index["split"]) == ROWS and set(index["split"]) == {"train", "val"}
     assert task == "conversation" or sorted(index["caption"]) == CAPTIONS
@@ -76,7 +76,7 @@ def test_rows_that_cannot_be_used_do_not_leave_val_empty(sources, tmp_path):
     (tmp_path / "rows.csv").write_text("media,caption\n" + "".join(lines))
     assert run(tmp_path, "init", "rows.csv", "--task", "clip", "--json").json()["rows"] == 100
     recipe = load_recipe(tmp_path / "recipe.yaml").model_copy(update={"max_rejected": 1})
-    assert set(Dataset(build_directly(recipe).path).index(["split"])["split"].to_pylist()) == {"train", "val"}
+    assert set(Dataset(drive(recipe).path).index(["split"])["split"].to_pylist()) == {"train", "val"}
 
 
 def test_force_replaces_a_recipe(sources, tmp_path):

@@ -1,0 +1,118 @@
+"""Taking a range of shards through the stages. The command line, Dagster's runs and the ranks all do it with this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from mm_assets.compute.allocation import UNUSED_GPU
+from mm_assets.compute.background import Background
+from mm_assets.compute.runner import Runner
+from mm_assets.encoders.models import Model
+from mm_assets.engine.pipeline import Models, Pipeline
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.progress import Due, Listener
+from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.running import StageCall, require_planned
+
+_MOST_WAVES = 32
+# At the end of each step the workers wait for the last shard, so a wave has several for each.
+_SHARDS_PER_WORKER = 4
+_SHARDS_WITH_SHARED_FRAMES = 8
+_PATIENCE_SECONDS, _INTERRUPTED_SECONDS = 30, 2
+
+
+class Driver:
+    """Runs one step at a time: a stage on some shards. The `due` stages without a model run in the background.
+
+    Workers and loaded models stay until it is closed. Without `keeps_gpu`, the models leave their GPUs after each step,
+    since a step that ends gives up Dagster's `gpu` pool.
+    """
+
+    def __init__(self, pipeline: Pipeline, plan: Plan, due: Due, listener: Listener, keeps_gpu: bool = True) -> None:
+        self.plan = plan
+        self._pipeline, self._due, self._keeps_gpu = pipeline, due, keeps_gpu
+        self._listener = _WithoutRepeats(listener)
+        self._background = Background(pipeline, plan, due, self._listener)
+        self._runner: Runner | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        self._background.close(_INTERRUPTED_SECONDS if kind is KeyboardInterrupt else _PATIENCE_SECONDS)
+        if self._runner:
+            self._runner.close()
+
+    def start(self, runner: Runner) -> None:
+        """Set the background going. The first runner that is given serves every step."""
+        if self._runner is None:
+            self._runner = runner
+            self._background.start(runner)
+
+    def run(self, runner: Runner, models: Models, workers: int) -> None:
+        """All that is due, with no one else to call the steps."""
+        self._listener.planned(self.plan, self._due)
+        self.start(runner)
+        for wave in self.waves(workers):
+            for stage in self._pipeline:
+                if shards := [shard for shard, stages in wave.items() if stage.name in stages]:
+                    for _ in self.step(stage.name, shards, models.get(stage.role)):
+                        pass
+
+    def step(
+        self, stage: str, shards: Sequence[str], model: Model[Any] | None, force: bool = False
+    ) -> Iterator[Receipt]:
+        """Each shard's receipt, as it finishes. A stage may be forced only if nothing is due in the background."""
+        assert self._runner
+        call = StageCall(self._pipeline, self.plan, stage, model, force, self._listener)
+        require_planned(call)
+        self._listener.started(stage)
+        taken = self._background.taken.get(stage, {})
+        try:
+            for receipt in (self._background.collect(stage, shard) for shard in shards if shard in taken):
+                yield receipt
+                self._listener.finished(receipt)
+            for receipt in self._runner.run(call, [shard for shard in shards if shard not in taken]):
+                self._background.record(receipt)
+                yield receipt
+                self._listener.finished(receipt)
+        finally:
+            if model and not self._keeps_gpu:
+                self._runner.vacate()
+
+    def waves(self, workers: int) -> Iterator[Due]:
+        """What is due, in parts that each go through all the stages before the next begins.
+
+        With downloads, the first shards are so encoded while the later ones arrive. With frames that columns share,
+        only one wave's lie on the disk.
+        """
+        shards, first, background = list(self._due), self._pipeline.first, self._background
+        least = most = len(shards)
+        busy = workers * _SHARDS_PER_WORKER if workers > 1 else 1
+        if self.plan.fetches and self.plan.models and any(first in stages for stages in self._due.values()):
+            least = max(len(shards) // _MOST_WAVES, busy)
+        if any(stage.uses_up and stage.name in stages for stage in self._pipeline for stages in self._due.values()):
+            most = max(_SHARDS_WITH_SHARED_FRAMES, busy)
+        start = 0
+        while start < len(shards):
+            end = start + least
+            # A runner without a background has nothing to gain from more waves.
+            while end < len(shards) and (
+                background.is_done(first, shards[end]) or (start and first not in background.taken)
+            ):
+                end += 1
+            end = min(end, start + most)
+            yield {shard: self._due[shard] for shard in shards[start:end]}
+            start = end
+
+
+class _WithoutRepeats(Listener):
+    """Every worker, in every step, may find that it cannot use the GPU."""
+
+    _told = False
+
+    def note(self, message: str) -> None:
+        if not (message == UNUSED_GPU and self._told):
+            super().note(message)
+        self._told |= message == UNUSED_GPU

@@ -1,0 +1,38 @@
+"""A recipe's stages, and which lead to which."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mm_assets.encoders.models import Model
+from mm_assets.engine.stage import CachedStage, Stage
+from mm_assets.recipe import Recipe
+
+Models = Mapping[str, Model[Any]]
+"""By role."""
+
+
+class Pipeline:
+    """The stages come in an order in which they can run. The first reads the media, and the last packs the tar."""
+
+    def __init__(self, recipe: Recipe, stages: Sequence[Stage]) -> None:
+        self.recipe = recipe
+        self.stages = {stage.name: stage for stage in stages}
+        self.first, self.last = stages[0].name, stages[-1].name
+        self.inputs: dict[str, list[str]] = {}
+        """For each stage, all those that lead to it, in their order."""
+        for stage in stages:
+            earlier = {name for before in stage.follows for name in (before, *self.inputs[before])}
+            self.inputs[stage.name] = [name for name in self.stages if name in earlier]
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self.stages.values())
+
+    def models(self) -> Models:
+        """As the recipe sets them."""
+        return {stage.role: model for stage in self if (model := stage.model())}
+
+    def counted_as(self, what: str) -> list[str]:
+        """The stages whose results count as `texts`, `media` or `values`."""
+        return [stage.name for stage in self if isinstance(stage, CachedStage) and stage.counts_as == what]

@@ -1,0 +1,52 @@
+"""How a build says how far it is."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipts import Receipt
+
+Due = Mapping[str, Collection[str]]
+"""The stages to run for each shard, with the shards in the order in which they are taken."""
+
+
+class Listener:
+    """Passes everything on to `others`. Override what matters."""
+
+    others: tuple[Listener, ...] = ()
+
+    def __init__(self, *others: Listener) -> None:
+        self.others = others
+
+    def __reduce__(self) -> tuple[type[Listener], tuple[()]]:
+        """A listener stays in its process. A call that is sent elsewhere arrives with a silent one."""
+        return Listener, ()
+
+    def note(self, message: str) -> None:
+        """Something that the user should know now, such as what the build is waiting for."""
+        for other in self.others:
+            other.note(message)
+
+    def planned(self, plan: Plan, due: Due) -> None:
+        """The work ahead is known."""
+        for other in self.others:
+            other.planned(plan, due)
+
+    def started(self, stage: str) -> None:
+        """A stage begins on a range of shards."""
+        for other in self.others:
+            other.started(stage)
+
+    def advanced(self, stage: str, shard: str, share: float) -> None:
+        """A stage has done this share of a shard."""
+        for other in self.others:
+            other.advanced(stage, shard, share)
+
+    def finished(self, receipt: Receipt) -> None:
+        """A stage has done a shard."""
+        for other in self.others:
+            other.finished(receipt)
+
+
+SILENT = Listener()

@@ -1,0 +1,112 @@
+"""What the stages ask of the decoder processes. Those import this module, so it stays light."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mm_assets.errors import BadSample
+from mm_assets.grid import Grid
+from mm_assets.media.decode import Clip, decode
+from mm_assets.media.frames import SpacedFrames, spaced_frames
+from mm_assets.media.jpeg import Picture, make_picture
+from mm_assets.media.probe import Probe, check_decodes, probe
+from mm_assets.recipe.model import Limits, Media
+
+CHANGED = "changed or vanished after it was hashed. The next build reads it anew, unless source.immutable is set."
+
+R = TypeVar("R")
+Span = tuple[float, float | None] | None
+
+
+@dataclass(frozen=True)
+class Input:
+    content: Path | bytes
+    digest: str
+
+    def confirm(self) -> None:
+        """A result is stored under its media's digest, so it must not come from a file that has changed since."""
+        if isinstance(self.content, Path):
+            try:
+                same = file_digest(self.content) == self.digest
+            except OSError:
+                same = False
+            if not same:
+                raise _changed()
+
+    def signature(self) -> str:
+        """Changes when the file does, and costs less to learn than its digest."""
+        try:
+            found = self.content.stat() if isinstance(self.content, Path) else None
+        except OSError:
+            return "missing"
+        return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}" if found else ""
+
+
+def _changed() -> BadSample:
+    return BadSample("missing", f"The file {CHANGED}", lasting=False)
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as stream:
+        while chunk := stream.read(1 << 16):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def with_settings(function: Callable[[Any], Iterator[R]], *settings: object) -> Callable[[object], Iterator[R]]:
+    """`function` of `(media, *settings)` as one of the media alone, so that a worker unpickles the settings once."""
+    return partial(_joined, function, settings)
+
+
+def _joined(function: Callable[[Any], Iterator[R]], settings: tuple[object, ...], media: object) -> Iterator[R]:
+    return function((media, *settings))
+
+
+def clips_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, Clip | BadSample]]:
+    media, settings, grid, limits, spans = job
+    yield from decode(media.content, settings, grid, limits, spans)
+    media.confirm()
+
+
+def frames_of(job: tuple[Input, list[Span], int, int, Limits]) -> Iterator[tuple[SpacedFrames | BadSample]]:
+    """An item for each span. Each is used as soon as it arrives, so the file is confirmed before it is given."""
+    media, spans, count, short_side, limits = job
+    signature = media.signature()
+    media.confirm()
+    try:
+        for frames in spaced_frames(media.content, spans, count, short_side, limits):
+            if media.signature() != signature:
+                raise _changed()
+            yield (frames,)
+    except BadSample:
+        media.confirm()
+        raise
+
+
+def picture_of(job: tuple[list[Input], Media, Limits]) -> Iterator[Picture]:
+    inputs, settings, limits = job
+    try:
+        picture = make_picture(inputs[0].content, settings, limits, *(hint.content for hint in inputs[1:]))
+    finally:
+        for media in inputs:
+            media.confirm()
+    yield picture
+
+
+def checked(job: tuple[Input, Limits]) -> Iterator[Probe]:
+    media, limits = job
+    try:
+        found = check_decodes(media.content, limits)
+    finally:
+        media.confirm()
+    yield found
+
+
+def probed(job: tuple[Path | bytes, Limits]) -> Iterator[Probe]:
+    yield probe(*job)

@@ -1,0 +1,116 @@
+"""Which shard each row is in. Rows keep theirs; new ones fill the last, then new ones, in the order of a hash."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+from mm_assets.engine.documents import read_table
+from mm_assets.engine.freshness import version_manifest
+from mm_assets.engine.plan import Plan, read_array
+from mm_assets.engine.receipts import read_receipt
+from mm_assets.errors import DatasetError
+from mm_assets.fingerprints import hash64
+from mm_assets.planning.scanning import Scan
+from mm_assets.shards.dataset import Dataset
+from mm_assets.sources.keys import Hashes, validation_ranks
+from mm_assets.storage import Storage, confirmed
+
+SPLITS = ("train", "val")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Rows by the sorted hashes of their keys, each with its shard's position in `names`."""
+
+    names: list[str]
+    ids: Hashes
+    shards: npt.NDArray[np.int32]
+
+
+def last_assignment(storage: Storage, first_stage: str, previous: Plan | None, size: int) -> Assignment | None:
+    """Where the rows were, in shards of this size: by the plan or, if that is lost, by what was built from it."""
+    if previous and previous.samples_per_shard != size:
+        return None
+    if previous and confirmed(storage, previous.files["places"]):
+        places = read_array(storage, previous.files["places"])
+        return Assignment(list(previous.by_name), places["id"].copy(), places["shard"].copy())
+    manifest = version_manifest(storage, storage.current())
+    if not previous and (manifest is None or manifest.recipe.get("samples_per_shard") != size):
+        return None
+    return _of_keys(_read_keys(storage, first_stage)) or _of_keys(_published_keys(storage))
+
+
+def _of_keys(places: Iterable[tuple[str, str]]) -> Assignment | None:
+    """From pairs of a key and its shard."""
+    positions: dict[str, int] = {}
+    ids, shards = array("Q"), array("i")
+    for key, shard in places:
+        ids.append(hash64(key))
+        shards.append(positions.setdefault(shard, len(positions)))
+    if not ids:
+        return None
+    order = np.argsort(ids, kind="stable")
+    return Assignment(list(positions), np.array(ids, np.uint64)[order], np.array(shards, np.int32)[order])
+
+
+def _read_keys(storage: Storage, first_stage: str) -> Iterator[tuple[str, str]]:
+    """Unlike the published index, the first stage also knows the shards of the rows that were set aside."""
+    for shard in storage.names(f"work/{first_stage}"):
+        receipt = read_receipt(storage, first_stage, shard)
+        for role, file in receipt.files.items() if receipt else ():
+            if role in ("rows", "rejects") and confirmed(storage, file):
+                yield from ((record["key"], shard) for record in read_table(storage, file))
+
+
+def _published_keys(storage: Storage) -> Iterator[tuple[str, str]]:
+    try:
+        index = Dataset(storage.url(f"versions/{storage.current()}")).index(["key", "shard"])
+    except DatasetError:
+        return
+    for key, shard in zip(index["key"], index["shard"], strict=True):
+        yield key.as_py(), shard.as_py().removesuffix(".tar")
+
+
+def assign(scan: Scan, validation: float, size: int, previous: Assignment | None) -> dict[str, npt.NDArray[np.intp]]:
+    """Each shard's row numbers, in the order in which they are packed."""
+    numbers = np.full(len(scan), -1, np.int32)
+    in_val = validation_ranks(scan.groups) < validation
+    if previous and len(previous.ids):
+        positions = np.searchsorted(previous.ids, scan.ids).clip(max=len(previous.ids) - 1)
+        known, old = previous.ids[positions] == scan.ids, previous.shards[positions]
+        del positions
+        was_val = np.array([name.startswith("val-") for name in previous.names])[old]
+        old_numbers = np.array([int(name.rpartition("-")[2]) for name in previous.names], np.int32)[old]
+        numbers = np.where(known & (was_val == in_val), old_numbers, numbers)
+
+    shards = {}
+    for split, wanted in zip(SPLITS, (~in_val, in_val), strict=True):
+        rows = np.flatnonzero(wanted & scan.usable)
+        rows = rows[np.argsort(scan.ids[rows], kind="stable")]
+        _place_new_rows(scan, rows, numbers, size)
+        rows = rows[np.argsort(numbers[rows], kind="stable")]
+        for members in np.split(rows, np.flatnonzero(np.diff(numbers[rows])) + 1) if len(rows) else ():
+            shards[f"{split}-{numbers[members[0]]:05d}"] = members
+    return shards
+
+
+def _place_new_rows(scan: Scan, rows: npt.NDArray[np.intp], numbers: npt.NDArray[np.int32], size: int) -> None:
+    placed = numbers[rows]
+    last = int(placed.max(initial=0))
+    room = size - int(np.count_nonzero(placed == last))
+    new = rows[placed < 0]
+    # Clips of one video stay together, even past the shard's size, so that their file is opened once.
+    together = scan.files if len(scan.files) else scan.ids
+    new = new[np.argsort(together[new], kind="stable")]
+    ranked, start = together[new], 0
+    while start < len(new):
+        if room > 0:
+            end = int(np.searchsorted(ranked, ranked[min(start + room, len(new)) - 1], "right"))
+            numbers[new[start:end]] = last
+            start = end
+        last, room = last + 1, size

@@ -1,0 +1,35 @@
+"""`plan`, from start to end: lock, read the source, see that the build fits, store the plan."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from mm_assets.engine.freshness import Freshness, Pending, ShardState, pending_in
+from mm_assets.engine.pipeline import Models, Pipeline
+from mm_assets.engine.plan import PLAN_LOCK, Plan
+from mm_assets.engine.running import output_of
+from mm_assets.planning.disk_space import require_room
+from mm_assets.planning.drafting import drafting, store_plan
+from mm_assets.planning.refusals import require_own_output
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: Plan
+    states: dict[str, ShardState]
+    seconds: float
+
+    @property
+    def pending(self) -> Pending:
+        return pending_in(self.states)
+
+
+def make_plan(pipeline: Pipeline, models: Models) -> Planned:
+    """Read the source and store the plan, unless the build that it asks for cannot fit on the disk."""
+    start, storage = time.perf_counter(), output_of(pipeline.recipe)
+    require_own_output(pipeline)
+    with storage.lock(PLAN_LOCK), drafting(pipeline, storage, models) as draft:
+        states = Freshness(storage, pipeline, draft.plan, restamp=True).states()
+        require_room(draft, states)
+        return Planned(store_plan(draft), states, time.perf_counter() - start)

@@ -1,0 +1,172 @@
+"""One pass over the source: its rows go to a temporary file, and a few numbers for each stay in memory."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+from array import array
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from mm_assets.engine.rows import MediaRef, Row
+from mm_assets.fingerprints import hash64
+from mm_assets.recipe import Recipe
+from mm_assets.sources.columns import ColumnTypes
+from mm_assets.sources.filters import column_fault, length_fault
+from mm_assets.sources.keys import Hashes, media_name, naming, repeated_key
+from mm_assets.sources.locator import Locator
+from mm_assets.sources.rows import read_rows
+from mm_assets.urls import is_url
+
+EXAMPLES = 24
+"""Rows from which sizes are estimated."""
+
+_encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
+
+
+class Scan:
+    """The source's rows, by their number in it."""
+
+    ids: Hashes
+    """Hash of each row's key."""
+    groups: Hashes
+    """Hash of what decides each row's split: rows of one picture share it."""
+    files: Hashes
+    """Hash of each row's video, where rows cut clips from longer files; else empty."""
+    contents: Hashes
+    usable: npt.NDArray[np.bool_]
+
+    def __init__(self, recipe: Recipe, spill: IO[bytes], keep_bytes: bool) -> None:
+        self._recipe, self._spill = recipe, spill
+        self.several_captions = len(recipe.source.caption_columns) > 1
+        self.watches_files = False
+        self.fetches = is_url(recipe.source.root or recipe.source.path)
+        self.table_bytes = 0
+        """What the usable rows take, with the media that the table itself holds."""
+        self.examples: list[int] = []
+        """The first rows that hold their own media. Their bytes are kept even without `keep_bytes`."""
+        self._first_use: dict[int, int] = {}
+        self._read(keep_bytes)
+        self._repeated = np.zeros(len(self.ids), np.bool_)
+        if recipe.source.key is None and recipe.has_captions:
+            self._repeated[_repeats(self.ids)] = True
+            for number in np.flatnonzero(self._repeated):
+                self.ids[number] = hash64(self.row(int(number)).key)
+        self._mark_duplicates()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def row(self, number: int) -> Row:
+        name, media, texts, columns, span, conversation, _ = self._record(number)
+        refs = [MediaRef(*ref[:3]) for ref in media]
+        if not name:
+            name = f"(row {number})"
+        elif self._repeated[number]:
+            name = repeated_key(name, texts, span, [ref.name for ref in refs[1:]])
+        return Row(name, refs, texts, columns, tuple(span) if span else None, conversation)
+
+    def embedded(self, number: int) -> Iterator[tuple[str, bytes]]:
+        """The digest and content of the row's media that the table itself holds."""
+        position = self._offsets[number] + self._lengths[number]
+        for _, _, digest, *size in self._record(number)[1]:
+            if size:
+                yield digest, os.pread(self._spill.fileno(), size[0], position)
+                position += size[0]
+
+    def rejects(self) -> Iterator[dict[str, Any]]:
+        """The rows that get no shard, in order."""
+        for number in map(int, np.flatnonzero(~self.usable)):
+            if number in self._first_use:
+                fault = ("duplicate_key", f"Row {self._first_use[number]} has the same key.")
+            else:
+                fault = self._record(number)[-1]
+            yield {"key": self.row(number).key, "row": number, "reason": fault[0], "detail": fault[1]}
+
+    def _record(self, number: int) -> list[Any]:
+        record: list[Any] = json.loads(os.pread(self._spill.fileno(), self._lengths[number], self._offsets[number]))
+        return record
+
+    def _read(self, keep_bytes: bool) -> None:
+        recipe, source = self._recipe, self._recipe.source
+        locator, types, fillable, made = Locator(recipe), ColumnTypes(), ColumnTypes(), recipe.columns
+        # A made column has its own type, and its own stage applies its filter.
+        kept = sorted(set(source.keep).difference(made))
+        needed = sorted({name for column in made.values() for name in column.needs}.difference(made))
+        bounds = {name: bounds for name, bounds in recipe.filters.columns.items() if name not in made}
+        ids, groups, files, contents, usable = array("Q"), array("Q"), array("Q"), array("Q"), array("B")
+        self._offsets, self._lengths, position = array("Q"), array("I"), 0
+        for row in itertools.islice(itertools.chain.from_iterable(read_rows(recipe)), source.limit):
+            fault = row.fault or length_fault(row.texts, recipe.limits) or column_fault(row.columns, bounds)
+            media = [self._reference(cell, locator, look=not fault and not source.immutable) for cell in row.media]
+            names = [media_name(ref[0], ref[2]) for ref in media]
+            named = naming(row, names)
+            if fault:
+                texts, verdict = [text[:1000] for text in row.texts], (fault.reason, fault.detail)
+            else:
+                texts, verdict = row.texts, None
+                self.several_captions |= len(texts) > 1
+            if row.columns and not row.fault:
+                types.observe({name: row.columns.get(name) for name in (*kept, *needed)})
+                fillable.observe({name: row.columns.get(name) for name in made})
+            record = _encode([named.key, media, texts, row.columns, row.span, row.conversation, verdict]).encode()
+            ids.append(hash64(named.key))
+            groups.append(ids[-1] if named.group is named.key else hash64(named.group))
+            if source.start or source.end:
+                files.append(hash64("".join(names[:1])))
+            contents.append(hash64(record))
+            usable.append(not fault)
+            self._offsets.append(position)
+            self._lengths.append(len(record))
+            position += self._spill.write(record)
+            if not fault:
+                embedded = [cell for cell in row.media if isinstance(cell, bytes)]
+                self.table_bytes += len(record) + sum(map(len, embedded))
+                if embedded and len(self.examples) < EXAMPLES:
+                    self.examples.append(len(ids) - 1)
+                elif not keep_bytes:
+                    continue
+                position += sum(map(self._spill.write, embedded))
+        self._spill.flush()
+        self.ids, self.groups, self.files, self.contents = (
+            np.frombuffer(values, np.uint64) for values in (ids, groups, files, contents)
+        )
+        self.usable = np.frombuffer(usable, np.bool_)
+        self.column_types = {name: types.types().get(name, "str") for name in kept}
+        self.source_types = {name: types.types().get(name, "str") for name in needed} | fillable.types_to_fill()
+        # Captions are text even where all are numbers.
+        self.source_types |= {name: "str" for name in source.caption_columns if name in self.source_types}
+
+    def _reference(self, cell: str | bytes, locator: Locator, look: bool) -> list[Any]:
+        if isinstance(cell, bytes):
+            return ["", "", hashlib.sha256(cell).hexdigest(), len(cell)]
+        signature = locator.signature(cell) if look else ""
+        self.watches_files |= bool(signature)
+        self.fetches = self.fetches or is_url(cell)
+        return [cell, signature, ""]
+
+    def _mark_duplicates(self) -> None:
+        """Equal hashes only point at the rows whose keys have to be compared."""
+        first_use: dict[str, int] = {}
+        previous = None
+        for number in map(int, _repeats(self.ids)):
+            if self.ids[number] != previous:
+                first_use, previous = {}, self.ids[number]
+            first = first_use.setdefault(self.row(number).key, number)
+            if first != number:
+                self._first_use[number] = first
+                self.usable[number] = False
+
+
+def _repeats(hashes: Hashes) -> npt.NDArray[np.intp]:
+    """The positions of the hashes that occur more than once: equal ones together, each in its order."""
+    order = np.argsort(hashes, kind="stable")
+    ranked = hashes[order]
+    same = ranked[1:] == ranked[:-1]
+    repeated: npt.NDArray[np.intp] = order[np.append(same, False) | np.insert(same, 0, False)]
+    return repeated

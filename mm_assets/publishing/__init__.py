@@ -1,0 +1,1 @@
+"""From built shards to a published version, and which versions stay."""

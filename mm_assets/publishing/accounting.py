@@ -1,0 +1,82 @@
+"""Every row accounted for: the rejects of all stages in one table, and whether there are too many."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mm_assets.engine.documents import across
+from mm_assets.engine.freshness import Freshness, ShardState
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import REJECTS, Plan, read_array
+from mm_assets.engine.receipts import read_rejects
+from mm_assets.engine.running import output_of
+from mm_assets.errors import Unfit
+from mm_assets.fingerprints import hash64
+from mm_assets.recipe import Recipe
+from mm_assets.shards.version import Reject
+from mm_assets.storage import Storage
+
+
+def gather_rejects(storage: Storage, plan: Plan, states: Mapping[str, ShardState]) -> pa.Table:
+    """Every row that is not packed, once, under the first reason that it met, in the source's order."""
+    batches = [pa.RecordBatch.from_pylist([], REJECTS)]
+    with storage.open(plan.files["rejects"].path) as stream:
+        batches += pq.ParquetFile(stream).iter_batches()
+    places = read_array(storage, plan.files["places"])
+    ids = places["id"].copy()
+    for state in states.values():
+        found: dict[str, dict[str, str]] = {}
+        for receipt in state.fresh.values():
+            for reject in read_rejects(storage, receipt):
+                found.setdefault(reject["key"], reject)
+        numbers = places["row"][np.searchsorted(ids, np.array([hash64(key) for key in found], np.uint64))]
+        records = [{**reject, "row": number} for reject, number in zip(found.values(), numbers.tolist(), strict=True)]
+        batches.append(pa.RecordBatch.from_pylist(records, REJECTS))
+    return pa.Table.from_batches(batches).sort_by("row")
+
+
+def each_reject(rejects: pa.Table) -> Iterator[Reject]:
+    return (Reject(**record) for batch in rejects.to_batches(10_000) for record in batch.to_pylist())
+
+
+def beyond_max_rejected(pipeline: Pipeline, plan: Plan, stage: str) -> bool:
+    """Whether the rows that `stage` and those before it have set aside are already too many to publish."""
+    storage = output_of(pipeline.recipe)
+    freshness, counts = Freshness(storage, pipeline, plan), Counter(plan.rejected)
+    for state in across(storage, lambda shard: freshness.state(shard, until=stage), plan.by_name):
+        for name in {*pipeline.inputs[stage], stage}.intersection(state.fresh):
+            counts.update(state.fresh[name].rejected)
+    faulty = counts.total() - counts["filtered"]
+    return faulty / max(plan.rows - counts["filtered"], 1) > pipeline.recipe.max_rejected
+
+
+def require_fit(recipe: Recipe, plan: Plan, kept: int, rejects: pa.Table) -> None:
+    """`kept` rows are packed."""
+    if kept + len(rejects) != plan.rows:
+        raise Unfit(f"{kept:,} rows are packed and {len(rejects):,} set aside, but the source has {plan.rows:,}.")
+
+    counts: Counter[str] = Counter()
+    examples: dict[str, Reject] = {}
+    for reject in each_reject(rejects):
+        counts[reject.reason] += 1
+        examples.setdefault(reject.reason, reject)
+    faulty = len(rejects) - counts["filtered"]
+    if kept and faulty / (kept + faulty) <= recipe.max_rejected:
+        return
+    if kept:
+        verdict = (
+            f"{faulty:,} of {kept + faulty:,} rows ({faulty / (kept + faulty):.0%}) are faulty, above max_rejected "
+            f"({recipe.max_rejected:g}). Mend them or raise max_rejected; what was encoded is kept."
+        )
+    else:
+        verdict = f"all {plan.rows:,} rows were set aside, so there is no sample to publish, whatever max_rejected is."
+    lines = [
+        f"\n  {count:,} {reason}, such as {examples[reason].key[:200]}: {examples[reason].detail}"
+        for reason, count in counts.most_common()
+    ]
+    raise Unfit(f"Nothing was published: {verdict}{''.join(lines)}")

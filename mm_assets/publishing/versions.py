@@ -1,0 +1,84 @@
+"""The published versions: which stay, which are pinned, and mending those that share a damaged tar."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mm_assets.engine.documents import read_document, write_document
+from mm_assets.engine.freshness import version_manifest, version_numbers
+from mm_assets.engine.plan import PLAN_LOCK
+from mm_assets.errors import DatasetError
+from mm_assets.recipe.model import Retention
+from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.writing import WrittenShard
+from mm_assets.storage import Storage, confirmed, open_storage
+
+HISTORY = "work/dataset/superseded.json"
+_DAY = 24 * 3600
+
+
+@dataclass(frozen=True)
+class _History:
+    superseded: dict[int, float]
+
+
+def _superseded(storage: Storage) -> dict[int, float]:
+    """When each old version stopped being current. One with no record counts from now."""
+    history = read_document(storage, HISTORY, _History) or _History({})
+    current, now = storage.current(), time.time()
+    return {number: history.superseded.get(number, now) for number in version_numbers(storage) if number != current}
+
+
+def expired_versions(storage: Storage, retention: Retention) -> list[int]:
+    kept = {*version_numbers(storage)[-retention.versions :], *pinned_versions(storage)}
+    superseded = _superseded(storage)
+    deadline = time.time() - retention.days * _DAY
+    return [number for number, since in superseded.items() if number not in kept and since <= deadline]
+
+
+def remove_old_versions(storage: Storage, retention: Retention) -> None:
+    """The caller holds the plan's lock."""
+    write_document(storage, HISTORY, _History(_superseded(storage)))
+    for number in expired_versions(storage, retention):
+        # Readers refuse a version without its manifest, so none sees what a killed removal leaves.
+        storage.remove(f"versions/{number}/manifest.json")
+        storage.remove(f"versions/{number}")
+
+
+def mend_versions(storage: Storage, shards: Sequence[WrittenShard]) -> None:
+    """Put a rewritten tar and its offsets into each version that lists the same bytes and has lost them.
+
+    Versions share a tar through hard links, so one that is cut short is so in all, also under a running trainer.
+    """
+    rewritten = {shard.tar.sha256: shard for shard in shards if not shard.tar.path.startswith("versions/")}
+    for number in version_numbers(storage) if rewritten else ():
+        manifest = version_manifest(storage, number)
+        for entry in manifest.shards if manifest else ():
+            if shard := rewritten.get(entry.sha256):
+                for file, name in ((shard.tar, entry.name), (shard.idx, f"{entry.name}.idx")):
+                    if not confirmed(storage, replace(file, path=f"versions/{number}/{name}")):
+                        storage.link(file.path, f"versions/{number}/{name}")
+
+
+def pinned_versions(storage: Storage) -> list[int]:
+    return [int(name) for name in storage.names("pins") if name.isdecimal()]
+
+
+def set_pinned(path: str, pinned: bool = True) -> Dataset:
+    """No build removes a version while it is pinned."""
+    dataset = Dataset(path)
+    version = dataset.manifest.version
+    root = dataset.path.removesuffix(f"/versions/{version}")
+    if root == dataset.path:
+        raise DatasetError(f"{dataset.path} is a copy outside a build's output, so no build will remove it.")
+    storage = open_storage(root)
+    with storage.lock(PLAN_LOCK):
+        if not pinned:
+            storage.remove(f"pins/{version}")
+        elif version_manifest(storage, version) is None:
+            raise DatasetError(f"{dataset.path} has just been removed. Pin a later version.")
+        else:
+            storage.write(f"pins/{version}", b"Builds keep this version. `mm-assets unpin` lets it go.\n")
+    return dataset

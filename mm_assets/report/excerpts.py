@@ -1,0 +1,15 @@
+"""A user's text as the report and the UI show it."""
+
+from __future__ import annotations
+
+import re
+
+from mm_assets.urls import without_secrets
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def excerpt(text: str, length: int = 240) -> str:
+    """Cut short, and without the tokens of its URLs."""
+    text = _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", without_secrets(text))
+    return text if len(text) <= length else f"{text[: length - 1]}…"

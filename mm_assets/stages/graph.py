@@ -1,0 +1,56 @@
+"""From a recipe to its pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.stage import Stage
+from mm_assets.errors import RecipeError
+from mm_assets.recipe import Recipe
+from mm_assets.recipe.columns import in_order
+from mm_assets.shards.names import taken_names
+from mm_assets.sources.chunks import folded
+from mm_assets.stages.captions import Captions
+from mm_assets.stages.column import MadeColumn
+from mm_assets.stages.conversations import Conversations
+from mm_assets.stages.packed_shards import PackedShards
+from mm_assets.stages.pictures import Pictures
+from mm_assets.stages.raw_parquet import RawParquet
+from mm_assets.stages.text_embeddings import TextEmbeddings
+from mm_assets.stages.video_latents import VideoLatents
+
+# A column's name is also that of an asset, of an op among the recipe's jobs, and of a folder in `work/`.
+_OURS = ("plan", "dataset", "build", "build_shards", "publish", "locks", "staging", "mending")
+
+
+def pipeline(recipe: Recipe) -> Pipeline:
+    """Reads no source and runs none of the user's code."""
+    stages: list[Stage] = [RawParquet(recipe)]
+    # The columns form a chain, with those that a filter reads first, so none is computed for a row that is dropped.
+    order = in_order(recipe.columns, recipe.filters.columns)
+    for name in order:
+        stages.append(MadeColumn(recipe, stages[-1], name, order))
+    chosen = stages[-1]
+    if not recipe.has_captions:
+        stages.append(Conversations(recipe, chosen))
+    elif recipe.task == "diffusion":
+        captions = Captions(recipe, chosen)
+        stages += [captions, TextEmbeddings(recipe, captions), VideoLatents(recipe, chosen)]
+    else:
+        stages += [Captions(recipe, chosen), Pictures(recipe, chosen)]
+    stages.append(PackedShards(recipe, stages))
+    _require_free_names(recipe, stages)
+    return Pipeline(recipe, stages)
+
+
+def _require_free_names(recipe: Recipe, stages: Sequence[Stage]) -> None:
+    source, assets = recipe.source, (stage.name for stage in stages if not isinstance(stage, MadeColumn))
+    taken = dict.fromkeys(taken_names(recipe).difference(recipe.made_captions), "a field of the samples or batches")
+    taken |= dict.fromkeys((*_OURS, *assets), "an asset, job or folder of the build")
+    for key in ("media", "key", "hint", "start", "end"):
+        taken[folded(getattr(source, key) or "")] = f"the column of source.{key}"
+    for name in recipe.columns:
+        if folded(name) in taken:
+            raise RecipeError(f"The column `{name}` has the name of {taken[folded(name)]}. Give it another.")
+        taken[folded(name)] = f"the column `{name}`, but for its spelling"
