@@ -22,6 +22,7 @@ from PIL import Image, ImageOps
 from mm_assets.encoders.dct import DctEncoder
 from mm_assets.encoders.results import Latent
 from mm_assets.recipe import make_recipe
+from mm_assets.shards.dataset import Dataset
 from mm_assets.training import diffusion_loader, open_dataset
 from tests.driving import drive
 from tests.oracles import run_on_energon_5
@@ -156,12 +157,13 @@ def test_a_users_column_gives_dinos_embedding_of_the_original_in_the_loaders_bat
             assert batch["dino"].shape == (len(batch["keys"]), 384)
             for key, ours in zip(batch["keys"], batch["dino"], strict=True):
                 similarities[key] = float(torch.cosine_similarity(ours, expected[key], 0))
-    assert similarities.keys() == CAPTIONS.keys() and min(similarities.values()) > 0.97, similarities
+    assert similarities.keys() == CAPTIONS.keys() and min(similarities.values()) > 0.98, similarities
 
 
 def test_nemo_reads_every_sample_beside_the_columns_tensor(builds, tmp_path):
+    padded = {"seq_length": Dataset(builds["nemo"]).manifest.longest_sequence}
     jobs = {
-        split: {"path": str(builds["nemo"]), "whose": "nemo", "encoder": {}, "energon": {"split": split}}
+        split: {"path": str(builds["nemo"]), "whose": "nemo", "encoder": padded, "energon": {"split": split}}
         for split in ("train", "val")
     }
     torch.save(jobs, tmp_path / "jobs.pt")
@@ -169,7 +171,9 @@ def test_nemo_reads_every_sample_beside_the_columns_tensor(builds, tmp_path):
     read = torch.load(tmp_path / "read.pt", weights_only=False)
     assert sum(map(len, read.values())) == len(CAPTIONS)
     for split, batches in read.items():
-        for theirs, ours in zip(batches, diffusion_loader(builds["nemo"], split=split, training=False), strict=True):
+        for theirs, ours in zip(
+            batches, diffusion_loader(builds["nemo"], split=split, training=False, **padded), strict=True
+        ):
             assert torch.equal(theirs["video"], ours["video"])
 
 
