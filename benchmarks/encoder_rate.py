@@ -83,7 +83,8 @@ def compare(
     largest = 64 if device.type == "cuda" else 8 if kind == "pictures" else 2
     sizes = [size for size in (1, 2, 4, 8, 16, 32, 64) if size <= min(largest, len(media))]
     bare(1, 1)
-    trials = {size: devices.if_it_fits(lambda size=size: bare(size, sizes[-1])) for size in sizes}
+    tried = {size: devices.attempt(lambda size=size: bare(size, sizes[-1])) for size in sizes}
+    trials = {size: None if isinstance(result, devices.Shortage) else result for size, result in tried.items()}
     best = min((size for size in sizes if trials[size]), key=trials.get)
     if device.type == "cuda":
         torch.cuda.empty_cache()

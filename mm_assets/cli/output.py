@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import errno
 import json
+import os
 import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any, TextIO
 
 import typer
 
@@ -33,10 +34,26 @@ def tell(message: str) -> None:
 
 
 @contextmanager
+def _result_stream() -> Iterator[TextIO]:
+    """Standard output. What hooks, libraries and their child processes write to it meanwhile goes to standard error."""
+    stdout = sys.stdout
+    with ExitStack() as held:
+        if sys.__stdout__ and stdout is sys.__stdout__:
+            stdout = held.enter_context(open(os.dup(1), "w", encoding=stdout.encoding, errors=stdout.errors))
+            held.callback(os.dup2, stdout.fileno(), 1)
+            os.dup2(2, 1)
+        held.enter_context(redirect_stdout(sys.stderr))
+        yield stdout
+
+
+@contextmanager
 def command(as_json: bool = False) -> Iterator[Printer]:
     """Turn errors into a message and an exit status, and keep the prints of hooks and libraries out of the result."""
-    stdout = sys.stdout
+    with _result_stream() as stdout:
+        yield from _explaining_errors(as_json, stdout)
 
+
+def _explaining_errors(as_json: bool, stdout: TextIO) -> Iterator[Printer]:
     def show(data: Mapping[str, Any], text: str) -> None:
         print(json.dumps(data, default=str) if as_json else printable(text), file=stdout, flush=True)
 
@@ -48,8 +65,7 @@ def command(as_json: bool = False) -> Iterator[Printer]:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with redirect_stdout(sys.stderr):
-            yield show
+        yield show
     except MMAssetsError as error:
         raise fail(str(error), error.exit_status) from None
     except KeyboardInterrupt:

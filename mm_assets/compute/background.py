@@ -70,8 +70,9 @@ class Background(Listener):
                 self._change.wait_for(lambda: self.is_done(stage, shard) or stage in self._errors, 0.2)
             if self.is_done(stage, shard):
                 return self._receipts[stage, shard]
-            if stage in self._errors:
-                raise self._errors[stage]
+            for name in (stage, *self._pipeline.inputs[stage]):
+                if name in self._errors and not self.is_done(name, shard):
+                    raise self._errors[name]
             # The steps before this one have ended. A shard that they passed over would be waited for in vain.
             first = next((name for name in self.taken[stage] if not self.is_done(stage, name)), shard)
             passed_over = not all(

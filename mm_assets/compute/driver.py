@@ -14,6 +14,7 @@ from mm_assets.engine.plan import Plan
 from mm_assets.engine.progress import Due, Listener
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.running import StageCall, require_planned
+from mm_assets.engine.stage import Stage
 
 _MOST_WAVES = 32
 # At the end of each step the workers wait for the last shard, so a wave has several for each.
@@ -35,12 +36,15 @@ class Driver:
         self._listener = _WithoutRepeats(listener)
         self._background = Background(pipeline, plan, due, self._listener)
         self._runner: Runner | None = None
+        self._on_gpu: Stage | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        self._background.close(_INTERRUPTED_SECONDS if kind is KeyboardInterrupt else _PATIENCE_SECONDS)
+        # A Dagster run that ends with work in the background has failed or been cancelled, and may hold the pool.
+        is_hurried = kind is KeyboardInterrupt or not self._keeps_gpu
+        self._background.close(_INTERRUPTED_SECONDS if is_hurried else _PATIENCE_SECONDS)
         if self._runner:
             self._runner.close()
 
@@ -67,6 +71,10 @@ class Driver:
         assert self._runner
         call = StageCall(self._pipeline, self.plan, stage, model, force, self._listener)
         require_planned(call)
+        if call.definition.takes_gpu:
+            before, self._on_gpu = self._on_gpu, call.definition
+            if before and before is not self._on_gpu and not (before.shares_gpu and self._on_gpu.shares_gpu):
+                self._runner.vacate()
         self._listener.started(stage)
         taken = self._background.taken.get(stage, {})
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import inspect
@@ -24,6 +25,7 @@ from mm_assets.errors import BadSample, BuildError, RecipeError
 from mm_assets.items import Item, Reject
 from mm_assets.recipe.code import Code, read_code
 from mm_assets.recipe.columns import Column
+from mm_assets.recipe.imports import Imports, imports_of
 from mm_assets.recipe.model import EncoderSettings
 from mm_assets.urls import without_secrets
 
@@ -46,7 +48,8 @@ class ColumnModel:
 
     def load(self, identity: Identity) -> ColumnFunction:
         with _loading:
-            key = self, identity.fingerprint
+            # To Python, the options `1`, `1.0` and `true` are equal.
+            key = self, identity.fingerprint, repr(self.column.options)
             if self.name not in _loaded or _loaded[self.name][0] != key:
                 _loaded.pop(self.name, None)
                 _loaded[self.name] = key, self._make(identity)
@@ -64,9 +67,10 @@ class ColumnModel:
             raise RecipeError(f"The column `{self.name}` cannot be used. {error}") from error.__cause__
 
     def _make(self, identity: Identity) -> ColumnFunction:
-        code, options, device = self._code(), dict(self.column.options), None
+        code, options, device = self._code(), copy.deepcopy(self.column.options), None
+        imports = imports_of(code, self.column.revision)
         with self._named_in_errors():
-            hook = code.load()
+            hook = imports.load(self.column.use)
         if {code.digest, self._code().digest} != {identity.fingerprint}:
             raise BuildError(f"The code of the column `{self.name}` has changed since the plan was made. Build again.")
         signature, is_class = inspect.signature(hook), inspect.isclass(hook)
@@ -81,7 +85,8 @@ class ColumnModel:
                 f"The column `{self.name}` cannot be used. {self.column.use} does not fit its `options`: {error}."
             ) from None
         try:
-            function = hook(**options) if is_class else functools.partial(hook, **options)
+            with imports.active():
+                function = hook(**options) if is_class else functools.partial(hook, **options)
         except (Exception, SystemExit) as error:
             raise BuildError(f"The column `{self.name}` failed as it was set up, {_described(error, code)}") from error
         if not callable(function):
@@ -89,7 +94,7 @@ class ColumnModel:
         declared = re.findall(r"\w+", str(inspect.signature(function).return_annotation))
         size = self.column.batch_size
         return ColumnFunction(
-            self.name, function, code, _BATCH_SIZE if size == "auto" else size, device, "float" in declared
+            self.name, function, code, imports, _BATCH_SIZE if size == "auto" else size, device, "float" in declared
         )
 
 
@@ -98,6 +103,7 @@ class ColumnFunction:
     name: str
     function: Callable[[list[Item]], Any]
     code: Code
+    imports: Imports
     batch_size: int
     device: str | None
     gives_floats: bool
@@ -118,9 +124,13 @@ class ColumnFunction:
 
     def _call(self, items: Sequence[Item]) -> object:
         # The code may change what it is given, and the items may be needed again.
-        results = self.function([Item(item.frames.copy(), dict(item.columns)) for item in items])
-        is_listing = isinstance(results, Iterable) and not isinstance(results, str | bytes | Mapping | set)
-        return list(results) if is_listing and getattr(results, "ndim", None) != 0 else results
+        copies = [Item(item.frames.copy(), copy.deepcopy(item.columns)) for item in items]
+        with self.imports.active():
+            results = self.function(copies)
+            is_listing = isinstance(results, Iterable) and not isinstance(results, str | bytes | Mapping | set)
+            # A DataFrame would give the names of its columns.
+            is_listing &= getattr(results, "ndim", None) != 0 and not hasattr(results, "columns")
+            return list(results) if is_listing else results
 
     def _failure(self, keys: Sequence[str], items: Sequence[Item], error: BaseException) -> BuildError:
         """The items of a batch that failed are tried one at a time, to find the row."""

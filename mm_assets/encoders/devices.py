@@ -138,11 +138,6 @@ def attempt(work: Callable[[], R]) -> R | Shortage:
     return shortage
 
 
-def if_it_fits(work: Callable[[], R]) -> R | None:
-    """The work's result, or None if memory ran out."""
-    return None if isinstance(result := attempt(work), Shortage) else result
-
-
 class Resident(Generic[M]):
     """A model that moves to its device when it is used, and back to the host when another needs the room."""
 

@@ -149,12 +149,11 @@ def _up_to_date(call: StageCall, storage: Storage, shard: str) -> Receipt:
 def _load_rows(pipeline: Pipeline, run: ShardRun) -> None:
     """The first stage gets the plan's rows. Any other gets them as each stage before it hands them on."""
     rows = [] if run.inputs else load_rows(run.storage, run.shard.files["rows"])
-    dropped: set[str] = set()
-    for name, receipt in run.inputs.items():
+    run.rejected = {reject["key"] for receipt in run.inputs.values() for reject in read_rejects(run.storage, receipt)}
+    for name in run.inputs:
         rows = pipeline.stages[name].hand_on(run, rows)
-        dropped.update(reject["key"] for reject in read_rejects(run.storage, receipt))
     for row in rows:
-        (run.set_aside if row.key in dropped else run.rows).append(row)
+        (run.set_aside if row.key in run.rejected else run.rows).append(row)
 
 
 def _receipt(run: ShardRun, stage: Stage, outcome: Outcome, inputs: str, start: float) -> Receipt:

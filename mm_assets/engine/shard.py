@@ -60,6 +60,8 @@ class ShardRun:
     """As the stages before left them: with their made columns, and without their rejects."""
     set_aside: list[Row] = field(default_factory=list)
     """The rows whose media was read, and which a stage before has dropped since."""
+    rejected: set[str] = field(default_factory=set)
+    """The keys that any stage before has dropped."""
     timings: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _parts: dict[str, Part] = field(default_factory=dict)
     _gpu_seconds: float = 0.0

@@ -89,6 +89,8 @@ class Stage(ABC):
     checks: Sequence[Check] = ()
     role: str = ""
     """The name of its model in the plan, if it has one. Such a stage runs on the workers, one step at a time."""
+    shares_gpu = True
+    """Its model makes room by itself when another needs it. If not, it has the GPU alone."""
     shards_at_once = 1
     """In the background. A second keeps the decoders busy while the first is opened, synced and closed."""
     uses_up: str | None = None

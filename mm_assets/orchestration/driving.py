@@ -31,15 +31,19 @@ class Driving:
     overlaps: bool = True
 
     def for_step(self, context: dg.AssetExecutionContext, pipeline: Pipeline) -> Driver:
+        if self.driver and self.planned:
+            return self.driver
+        plan = require_plan(output_of(pipeline.recipe))
+        if self.driver and self.driver.plan.token != plan.token:
+            self.give_up()
         if self.driver is None:
-            plan = require_plan(output_of(pipeline.recipe))
             stages = _stages_beside(context, pipeline) if self.overlaps else []
             due = dict.fromkeys(planned_shards(context, plan), stages)
             self.driver = self.held.enter_context(Driver(pipeline, plan, due, SILENT, keeps_gpu=False))
         return self.driver
 
     def give_up(self) -> None:
-        """After a step has failed. The steps that follow, and its own retry, each run by themselves."""
+        """After a step has failed, or someone has planned anew. The steps from then on do not overlap."""
         self.held.close()
         self.driver, self.overlaps = None, False
 
@@ -69,7 +73,12 @@ def _stages_beside(context: dg.AssetExecutionContext, pipeline: Pipeline) -> lis
     if not internals.is_in_one_process(context) or any(configs.get(names.of(name)) for name in pipeline.stages):
         return []
     assets, steps = internals.assets_to_materialize(context), run.step_keys_to_execute
-    return [name for name in pipeline.stages if names.asset(name) in assets and (not steps or names.of(name) in steps)]
+    chosen = [
+        name for name in pipeline.stages if names.asset(name) in assets and (not steps or names.of(name) in steps)
+    ]
+    # Dagster keeps two steps in order only if the run has the stages between them too.
+    skipped = {name for stage in chosen for name in pipeline.inputs[stage]}.difference(chosen)
+    return [] if any(set(chosen).intersection(pipeline.inputs[name]) for name in skipped) else chosen
 
 
 @dataclass(frozen=True)

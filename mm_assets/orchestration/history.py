@@ -132,7 +132,7 @@ def _dataset_events(instance: dg.DagsterInstance, pipeline: Pipeline) -> Events:
     is_complete = internals.shown_verdicts(instance, dg.AssetCheckKey(asset, COMPLETE)).get(None)
     if is_complete and shown and shown.storage_id > packed.storage_id:
         return
-    metadata = dataset_metadata(Published(manifest, storage.url(f"versions/{manifest.version}"), False, 0.0))
+    metadata = dataset_metadata(Published(manifest, storage.url(f"versions/{manifest.version}"), 0.0))
     inputs = {names.asset(pipeline.last): manifest.fingerprint}
     yield internals.materialization(asset, None, metadata, manifest.fingerprint, inputs, since=packed.storage_id)
     yield internals.on_latest(instance, dg.AssetCheckEvaluation(asset, COMPLETE, True, {"rows": manifest.rows}))

@@ -47,7 +47,6 @@ class Incomplete(BuildError):
 class Published:
     manifest: Manifest
     path: str
-    is_new: bool
     seconds: float
 
 
@@ -103,7 +102,7 @@ def publish(pipeline: Pipeline, storage: Storage) -> Published:
         files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
         inputs = _inputs(recipe, plan, states)
         write_document(storage, _RECEIPT, _DatasetReceipt(inputs, manifest.version, manifest.fingerprint, files))
-    return Published(manifest, storage.url(folder), before != manifest.version, time.perf_counter() - start)
+    return Published(manifest, storage.url(folder), time.perf_counter() - start)
 
 
 def _receipts(states: States, stage: str) -> list[Receipt]:

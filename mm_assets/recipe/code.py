@@ -1,29 +1,27 @@
-"""What can be known of a column's code without running it, and running just the code that was read."""
+"""What can be known of a column's code without running it."""
 
 from __future__ import annotations
 
 import ast
 import hashlib
-import importlib.util
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+import site
+import sysconfig
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from mm_assets.errors import RecipeError
 from mm_assets.fingerprints import fingerprint
-from mm_assets.recipe.hooks import hook_file, load_hook
+from mm_assets.recipe.hooks import hook_file
+
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 
 _Definition = ast.FunctionDef | ast.ClassDef
 
 
 @dataclass(frozen=True)
 class Code:
-    """The module of a `module:name`, and every module beside the recipe that it imports, directly or not."""
+    """The module of a `module:name`, and every module of the user's that it imports, directly or not."""
 
     reference: str
     folder: Path
@@ -39,35 +37,16 @@ class Code:
         defined = {node.name: node for node in self.tree.body if isinstance(node, _Definition)}
         return _takes_device(self.reference.partition(":")[2], defined)
 
-    def load(self) -> Callable[..., Any]:
-        """A process may outlive an edit, or serve two recipes, so modules that it imported before are not trusted."""
-        # The time at which a process began is known only to the second.
-        began = psutil.Process().create_time() - 2
-        edited = any(file.stat().st_ctime > began for file in self.files.values())
-        for name, file in self.files.items():
-            imported = getattr(sys.modules.get(name), "__file__", None)
-            is_installed = str(imported).startswith((sys.prefix, sys.base_prefix))
-            if imported and (edited if imported == str(file) else not is_installed):
-                del sys.modules[name]
-                package, _, last = name.rpartition(".")
-                getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
-            # Python takes its compiled copy for current after an edit of equal length within the same second.
-            with suppress(OSError):
-                if edited and file.is_relative_to(self.folder):
-                    Path(importlib.util.cache_from_source(str(file))).unlink()
-        sys.path.insert(0, str(self.folder))
-        try:
-            return load_hook(self.reference, self.folder, self.digest)
-        finally:
-            sys.path.remove(str(self.folder))
-            if str(self.folder) not in sys.path:
-                sys.path.append(str(self.folder))
+
+def is_installed(file: object) -> bool:
+    return str(file).startswith(_INSTALLED)
 
 
 def read_code(reference: str, folder: Path) -> Code:
     module, _, attribute = reference.partition(":")
     files, trees, digests = {module: hook_file(reference, folder)}, {}, []
-    waiting = [module]
+    waiting, top = [module], module.partition(".")[0]
+    root = files[module].parents[module.count(".") + (files[module].name == "__init__.py")]
     for name in waiting:
         content = files[name].read_bytes()
         digests.append(hashlib.sha256(content).hexdigest())
@@ -77,7 +56,9 @@ def read_code(reference: str, folder: Path) -> Code:
             raise RecipeError(f"{files[name]} is not valid Python: {error}.") from None
         package = name if files[name].name == "__init__.py" else name.rpartition(".")[0]
         for other in _imports(trees[name], package):
-            if other not in files and (file := _file_beside(other, folder)):
+            # An installed package lies beside all the others, which are not the user's.
+            roots = (folder, root) if other.partition(".")[0] == top or not is_installed(root) else (folder,)
+            if other not in files and (file := _file_in(roots, other)):
                 files[other] = file
                 waiting.append(other)
     if {attribute, "*", "__getattr__"}.isdisjoint(_bound_names(trees[module])):
@@ -100,9 +81,10 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
             yield from (".".join(parts[: end + 1]) for end in range(len(parts)))
 
 
-def _file_beside(module: str, folder: Path) -> Path | None:
-    place = folder.joinpath(*module.split("."))
-    return next(filter(Path.is_file, (place / "__init__.py", place.with_suffix(".py"))), None)
+def _file_in(roots: Iterable[Path], module: str) -> Path | None:
+    places = (root.joinpath(*module.split(".")) for root in roots)
+    files = (file for place in places for file in (place / "__init__.py", place.with_suffix(".py")))
+    return next(filter(Path.is_file, files), None)
 
 
 def _bound_names(tree: ast.Module) -> Iterator[str]:

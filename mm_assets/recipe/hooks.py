@@ -61,10 +61,15 @@ def load_hook(reference: str, folder: Path, version: str = "") -> Callable[..., 
     return hook
 
 
+def private_name(file: Path, code: bytes, version: str) -> str:
+    """The name under which a file beside the recipe is imported."""
+    return f"{file.stem}_{hashlib.sha256(bytes(file) + code + version.encode()).hexdigest()[:12]}"
+
+
 def _run_file(file: Path, version: str) -> ModuleType:
     """Import by place and content: two recipes may each have a `mine.py`, and a daemon must see an edit."""
     code = file.read_bytes()
-    name = f"{file.stem}_{hashlib.sha256(bytes(file) + code + version.encode()).hexdigest()[:12]}"
+    name = private_name(file, code, version)
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(file)

@@ -47,6 +47,7 @@ class MadeColumn(CachedStage):
     """An entry's meta has the value's `type` and its `value`, or an array's `shape`; or why the row is `dropped`."""
 
     counts_as = "values"
+    shares_gpu = False
     checks = (Check("values_finite", "No NaN or Inf.", all_finite),)
 
     def __init__(self, recipe: Recipe, before: Stage, name: str, order: Sequence[str]) -> None:
@@ -139,8 +140,12 @@ class MadeColumn(CachedStage):
 
     def hand_on(self, run: ShardRun, rows: list[Row]) -> list[Row]:
         part, names_of = run.part(self.name), self.results(run.plan)
-        slots = (next((slot for name in names_of(row) for slot in part.slots(name)), None) for row in rows)
-        return [self._with_value(row, slot, part.read) for row, slot in zip(rows, slots, strict=True)]
+
+        def slot_of(row: Row) -> Slot | None:
+            find = part.slots if row.key in run.rejected else part.require
+            return next((slot for name in names_of(row) for slot in find(name)), None)
+
+        return [self._with_value(row, slot_of(row), part.read) for row in rows]
 
     def foresee(self, dry: DryRun, rows: list[Row]) -> list[Row]:
         """A value that is not known yet counts as passing, and as unlike any other."""

@@ -11,6 +11,7 @@ from mm_assets.recipe import Recipe
 from mm_assets.recipe.columns import in_order
 from mm_assets.shards.names import taken_names
 from mm_assets.sources.chunks import folded
+from mm_assets.sources.conversations import MEDIA_KINDS, TURN_COLUMNS
 from mm_assets.stages.captions import Captions
 from mm_assets.stages.column import MadeColumn
 from mm_assets.stages.conversations import Conversations
@@ -50,6 +51,8 @@ def _require_free_names(recipe: Recipe, stages: Sequence[Stage]) -> None:
     taken |= dict.fromkeys((*_OURS, *assets), "an asset, job or folder of the build")
     for key in ("media", "key", "hint", "start", "end"):
         taken[folded(getattr(source, key) or "")] = f"the column of source.{key}"
+    if not recipe.has_captions:
+        taken |= dict.fromkeys((*TURN_COLUMNS, *MEDIA_KINDS, "system"), "a column of the conversations")
     for name in recipe.columns:
         if folded(name) in taken:
             raise RecipeError(f"The column `{name}` has the name of {taken[folded(name)]}. Give it another.")

@@ -44,6 +44,7 @@ def test_a_wrong_recipe_is_refused_before_anything_is_written(tmp_path, columns,
     [
         ("[1.0]", "gave 1 results for 4 items"),
         ("1.0", "gave one float for 4 items"),
+        ("__import__('pandas').DataFrame(np.eye(4))", "gave one DataFrame for 4 items"),
         ("'text'", "gave one str for 4 items"),
         ("[None for i in items]", "gave None for the row 'row-"),
         ("[[1, 2] for i in items]", "gave a list for the row"),
@@ -62,6 +63,11 @@ def test_wrong_results_fail_the_step(tmp_path, body, said):
     with pytest.raises(MMAssetsError, match="The column `odd`") as raised:
         project.build()
     assert said in str(raised.value) and not (project.out / "current").exists()
+
+
+@pytest.mark.parametrize("name", ["image", "video", "conversations"])
+def test_a_conversations_own_columns_are_taken(tmp_path, name):
+    assert f"`{name}` has the name of" in refusal(with_columns(tmp_path, {name: "mine:tint"}, "conversation", rows=1))
 
 
 def test_a_type_that_changes_between_shards_is_not_published(tmp_path):
