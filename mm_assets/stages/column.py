@@ -24,7 +24,7 @@ from mm_assets.engine.rows import Row, StoredArray
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Contribution, DryRun, Filler, Preview, Stage
 from mm_assets.engine.store import Conditions, update_part, within_pixel_limit
-from mm_assets.errors import BadSample, RecipeError
+from mm_assets.errors import BadSample, BuildError, RecipeError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.items import Item
 from mm_assets.recipe import Recipe
@@ -34,7 +34,7 @@ from mm_assets.report.columns import ColumnSection, column_section, value_table,
 from mm_assets.shards.names import taken_names
 from mm_assets.shards.sample import Sample
 from mm_assets.sources.cells import as_captions
-from mm_assets.sources.columns import cast
+from mm_assets.sources.columns import as_number, cast
 from mm_assets.sources.filters import column_fault, length_fault
 from mm_assets.sources.made import ARRAY, one_type, type_of
 from mm_assets.stages.captions import screen_captions
@@ -104,6 +104,16 @@ class MadeColumn(CachedStage):
         return within_pixel_limit(self.recipe)
 
     def run(self, run: ShardRun) -> Outcome:
+        try:
+            return self._run(run)
+        except BuildError as error:
+            as_text = (name for name in self._column.needs if run.plan.source_types.get(name) == "str")
+            for name in as_text:
+                if any(as_number(row.columns.get(name)) is not None for row in run.rows):
+                    error.args = (f"{error}\n`{name}` is given as text, since not all its cells are plain numbers.",)
+            raise
+
+    def _run(self, run: ShardRun) -> Outcome:
         names_of = self.results(run.plan)
         wanted = {name: row for row in run.rows for name in names_of(row)}
         # The values of rows that an earlier column drops are kept, for when its bound is moved back.

@@ -70,6 +70,14 @@ def test_a_conversations_own_columns_are_taken(tmp_path, name):
     assert f"`{name}` has the name of" in refusal(with_columns(tmp_path, {name: "mine:tint"}, "conversation", rows=1))
 
 
+def test_a_failure_says_when_one_dirty_cell_has_made_a_needed_column_text(tmp_path):
+    code = "\ndef high(items):\n    return [i.columns['score'] > 1 for i in items]\n"
+    project = with_columns(tmp_path, {"high": {"use": "mine:high", "needs": ["score"]}}, code=code, rows=2)
+    project.rows[0]["score"], project.rows[1]["score"] = "2.5", "#DIV/0!"
+    project.save()
+    assert "`score` is given as text, since not all its cells are plain numbers" in refusal(project)
+
+
 def test_a_type_that_changes_between_shards_is_not_published(tmp_path):
     code = "\ndef wrong(items):\n    return [i.columns['score'] or 'none' for i in items]\n"
     columns = {"odd": {"use": "mine:wrong", "needs": ["score"]}}
