@@ -2,7 +2,7 @@
 
     unchanged  a rebuild of 10,000 unchanged rows, beside `import dagster`
     memory     peak memory of a first build of 100,000 rows, beside 10,000
-    dagster    a build of 100 shards of 1,000 rows, beside the stages called directly
+    dagster    a build of 100 shards of 1,000 rows, beside the driver alone
     million    the dry run and the rebuild after one edited caption at a million rows, beside a tenth of that
     ui         the UI's pages for those two
 
