@@ -135,15 +135,16 @@ class ColumnFunction:
     def _failure(self, keys: Sequence[str], items: Sequence[Item], error: BaseException) -> BuildError:
         """The items of a batch that failed are tried one at a time, to find the row."""
         rows, advice = f"the row {keys[0]!r}", "Mend the code, or return a Reject for such a row."
-        for key, item in zip(keys, items, strict=True) if len(items) > 1 else ():
-            try:
-                self._call([item])
-            except (Exception, SystemExit) as alone:
-                rows, error = f"the row {key!r}", alone
-                break
-            rows = f"the batch of {len(keys)} rows from {keys[0]!r} on, and on none of them alone"
-        else:
-            advice = advice if len(items) == 1 else "Their frames may differ in shape; or lower its `batch_size`."
+        if len(items) > 1:
+            for key, item in zip(keys, items, strict=True):
+                try:
+                    self._call([item])
+                except (Exception, SystemExit) as alone:
+                    rows, error = f"the row {key!r}", alone
+                    break
+            else:
+                rows = f"the batch of {len(keys)} rows from {keys[0]!r} on, and on none of them alone"
+                advice = "Their frames may differ in shape; or lower its `batch_size`."
         return BuildError(
             f"The column `{self.name}` failed on {rows}, {_described(error, self.code)}\n"
             f"{advice} Finished shards are kept."

@@ -48,10 +48,8 @@ def remove_unused_parts(storage: Storage, plan: Plan, published: Container[str])
     listed = {name: storage.names(f"work/{name}") for name in storage.names("work")}
     places = [(stage, shard) for stage, names in listed.items() for shard in names if SHARD_NAME.fullmatch(shard)]
     across(storage, lambda place: _remove(storage, *place, surplus), places)
-    for stage in {
-        *(stage for stage, _ in places),
-        *filter(frames.FOLDER_NAME.fullmatch, listed),
-    } - plan.settings.keys():
+    ours = {stage for stage, _ in places}.union(filter(frames.FOLDER_NAME.fullmatch, listed))
+    for stage in ours.difference(plan.settings):
         if not storage.names(f"work/{stage}"):
             storage.remove(f"work/{stage}")
             for name in storage.names("work/locks"):

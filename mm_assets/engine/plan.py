@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import pyarrow as pa
 
 from mm_assets.encoders.identity import Identity
 from mm_assets.engine.documents import read_document
@@ -23,8 +22,6 @@ PLAN_LOCK = "plan"
 
 SCHEMA_VERSION = 2
 """Raise it with any change to `Plan`, and give a new field the default under which older plans still hold."""
-
-REJECTS = pa.schema([("key", pa.string()), ("row", pa.int64()), ("reason", pa.string()), ("detail", pa.string())])
 
 PLACE = np.dtype([("id", "<u8"), ("row", "<i8"), ("shard", "<i4")])
 """A planned row: the hash of its key, its number in the source, and its shard's position in `Plan.shards`."""

@@ -41,7 +41,7 @@ def sample_frames(source: Source, frames: Frames, decoder: Decoder = "pyav") -> 
         raise damaged("video")
     if isinstance(frames, int):
         pixels += pixels[-1:] * (frames - len(pixels))
-    return np.stack(pixels, out=np.empty((len(pixels), *pixels[0].shape), np.uint8))
+    return _stacked(pixels)
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,13 @@ def spaced_frames(
                     pixels = _within(media, times, span, count, geometry)
                 if not pixels:
                     raise damaged("video")
-                yield SpacedFrames(
-                    np.stack(pixels, out=np.empty((len(pixels), *pixels[0].shape), np.uint8)), media.size
-                )
+                yield SpacedFrames(_stacked(pixels), media.size)
             except BadSample as fault:
                 yield fault
+
+
+def _stacked(pixels: Sequence[np.ndarray]) -> np.ndarray:
+    return np.stack(pixels, out=np.empty((len(pixels), *pixels[0].shape), np.uint8))
 
 
 def _within(

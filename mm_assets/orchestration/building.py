@@ -11,7 +11,6 @@ import dagster as dg
 
 from mm_assets.compute.choice import runner_for, width_of
 from mm_assets.compute.driver import Driver
-from mm_assets.engine.freshness import Freshness
 from mm_assets.engine.progress import SILENT, Listener
 from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.errors import BuildError
@@ -84,7 +83,7 @@ def build(
             for wave in command.driver.waves(width_of(compute)) if due else ():
                 for shards in shard_ranges(order, wave, _run_size(compute, len(wave)), _GAP):
                     run("build_shards", shards)
-        unpublished = pending or not is_published(pipeline, storage, plan, Freshness(storage, pipeline, plan).states())
+        unpublished = pending or not is_published(pipeline, storage, plan, command.planned.states)
         if unpublished and not run("publish").get_asset_materialization_events():
             raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")
         return tally.result(storage, time.perf_counter() - start)

@@ -23,7 +23,6 @@ from mm_assets.engine.plan import (
     PLACE,
     PLAN_FOLDER,
     PLAN_PATH,
-    REJECTS,
     SCHEMA_VERSION,
     CacheIndex,
     Plan,
@@ -40,6 +39,7 @@ from mm_assets.planning.assignment import assign, last_assignment
 from mm_assets.planning.scanning import EXAMPLES, Scan
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import CAPTION_KEYS, FILTER_KEYS
+from mm_assets.shards.columns import REJECTS
 from mm_assets.sources.rows import source_signature
 from mm_assets.storage import Storage, StoredFile, confirmed
 

@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 from mm_assets.engine.documents import across
 from mm_assets.engine.freshness import Freshness, ShardState
 from mm_assets.engine.pipeline import Pipeline
-from mm_assets.engine.plan import REJECTS, Plan, read_array
+from mm_assets.engine.plan import Plan, read_array
 from mm_assets.engine.receipts import read_rejects
 from mm_assets.engine.running import output_of
 from mm_assets.errors import Unfit
 from mm_assets.fingerprints import hash64
 from mm_assets.recipe import Recipe
+from mm_assets.shards.columns import REJECTS
 from mm_assets.shards.version import Reject
 from mm_assets.storage import Storage
 

@@ -27,9 +27,13 @@ class Code:
     folder: Path
     files: dict[str, Path]
     """By module name."""
-    digest: str
-    """Of the files' content and of `name`, wherever the files lie."""
+    file_digests: list[str]
     tree: ast.Module
+
+    @property
+    def digest(self) -> str:
+        """Of the files' content and of `name`, wherever the files lie."""
+        return fingerprint(self.reference.partition(":")[2], self.file_digests)
 
     @property
     def takes_device(self) -> bool:
@@ -63,7 +67,7 @@ def read_code(reference: str, folder: Path) -> Code:
                 waiting.append(other)
     if {attribute, "*", "__getattr__"}.isdisjoint(_bound_names(trees[module])):
         raise RecipeError(f"{files[module]} has no function or class {attribute!r}.")
-    return Code(reference, folder, files, fingerprint(attribute, digests), trees[module])
+    return Code(reference, folder, files, digests, trees[module])
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:

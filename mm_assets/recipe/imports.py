@@ -57,8 +57,7 @@ class Imports:
 
 def imports_of(code: Code, revision: str | None) -> Imports:
     """Columns of one file share a copy. Another `revision` gets its own, since a module may load weights as it runs."""
-    files = [(str(file), file.read_bytes().hex()) for file in code.files.values()]
-    version = fingerprint(str(code.folder), files, revision)
+    version = fingerprint(str(code.folder), list(map(str, code.files.values())), code.file_digests, revision)
     return _copies.get(version) or _copies.setdefault(version, Imports(code, version))
 
 

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from mm_assets.encoders.column import ColumnFunction, ColumnModel, Value
+from mm_assets.encoders.column import ColumnFunction, ColumnModel
 from mm_assets.encoders.results import placement
 from mm_assets.engine.checks import Check, all_finite
 from mm_assets.engine.frames import FrameRequest, frames_for
@@ -24,6 +20,7 @@ from mm_assets.engine.rows import Row, StoredArray
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Contribution, DryRun, Filler, Preview, Stage
 from mm_assets.engine.store import Conditions, update_part, within_pixel_limit
+from mm_assets.engine.values import Reader, described_array, value_entry, why_dropped, with_value
 from mm_assets.errors import BadSample, BuildError, RecipeError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.items import Item
@@ -36,7 +33,7 @@ from mm_assets.shards.sample import Sample
 from mm_assets.sources.cells import as_captions
 from mm_assets.sources.columns import as_number, cast
 from mm_assets.sources.filters import column_fault, length_fault
-from mm_assets.sources.made import ARRAY, one_type, type_of
+from mm_assets.sources.made import ARRAY, one_type
 from mm_assets.stages.captions import screen_captions
 from mm_assets.storage import Storage
 
@@ -44,8 +41,6 @@ _VERSION = 1
 
 
 class MadeColumn(CachedStage):
-    """An entry's meta has the value's `type` and its `value`, or an array's `shape`; or why the row is `dropped`."""
-
     counts_as = "values"
     shares_gpu = False
     checks = (Check("values_finite", "No NaN or Inf.", all_finite),)
@@ -79,10 +74,8 @@ class MadeColumn(CachedStage):
         return ColumnModel(self.name, self._column, self.recipe.folder, settings)
 
     def settings(self, plan: Plan) -> object:
-        recipe, uses = (
-            self.recipe,
-            (self.name in self.recipe.made_captions, self.name in self.recipe.captions.template_columns),
-        )
+        recipe = self.recipe
+        uses = self.name in recipe.made_captions, self.name in recipe.captions.template_columns
         types = [plan.source_types.get(name) for name in (self.name, *self._column.needs)]
         captions = recipe.source.caption_columns, recipe.captions.clean, recipe.filters.caption_length
         screening = self._bounds, recipe.limits.listed(*LIMIT_KEYS), self._completes_captions and captions
@@ -115,7 +108,8 @@ class MadeColumn(CachedStage):
 
     def _run(self, run: ShardRun) -> Outcome:
         names_of = self.results(run.plan)
-        wanted = {name: row for row in run.rows for name in names_of(row)}
+        named = [(next(iter(names_of(row)), None), row) for row in run.rows]
+        wanted = {name: row for name, row in named if name}
         # The values of rows that an earlier column drops are kept, for when its bound is moved back.
         spare = (name for row in run.set_aside for name in names_of(row))
         used: dict[str, str] = {}
@@ -126,15 +120,15 @@ class MadeColumn(CachedStage):
         }
         kind = self._checked_type(run.plan, types)
 
-        judged, rejects, content = [], {}, []
-        for row in run.rows:
-            name = next(iter(names_of(row)), None)
+        judged: list[tuple[str, Any, bool]] = []
+        rejects, content = {}, []
+        for name, row in named:
             slot = slots.get(name or "")
-            fault = (name and results.fault(name)) or self._dropped(slot)
+            fault = (name and results.fault(name)) or why_dropped(self.name, slot)
             if not fault:
-                row = self._with_value(row, slot, _unread)
+                row = self._with_value(row, slot)
                 fault = self._screen(row)
-                judged.append((row.key, self._shown(row, slot, kind), not fault))
+                judged.append((row.key, described_array(slot) or self._scalar(row, kind), not fault))
             if fault:
                 rejects[row.key] = fault
             else:
@@ -160,16 +154,16 @@ class MadeColumn(CachedStage):
     def foresee(self, dry: DryRun, rows: list[Row]) -> list[Row]:
         """A value that is not known yet counts as passing, and as unlike any other."""
         names_of, passing = self.results(dry.plan), []
-        found = dry.find(name for row in rows for name in names_of(row))
+        named = [(next(iter(names_of(row)), None), row) for row in rows]
+        found = dry.find(name for name, _ in named if name)
         known = {name: slots for directory in found.values() for name, slots in directory.items()}
-        for row in rows:
-            name = next(iter(names_of(row)), None)
+        for name, row in named:
             if name and name not in known:
-                passing.append(self._with_value(row, Slot(0, 0, {"type": "str", "value": name}, ""), _unread, False))
+                passing.append(self._with_captions(replace(row, columns=row.columns | {self.name: name})))
                 continue
             slot = known[name][0] if name else None
-            row = self._with_value(row, slot, _unread)
-            if not ((slot and fault_in([slot])) or self._dropped(slot) or self._screen(row)):
+            row = self._with_value(row, slot)
+            if not ((slot and fault_in([slot])) or why_dropped(self.name, slot) or self._screen(row)):
                 passing.append(row)
         return passing
 
@@ -234,7 +228,9 @@ class MadeColumn(CachedStage):
                 ]
                 with run.timing("compute"):
                     values = function.compute([rows[name].key for name in good], items)
-                yield from (_entry(name, value, good[name].source) for name, value in zip(good, values, strict=True))
+                yield from (
+                    value_entry(name, value, good[name].source) for name, value in zip(good, values, strict=True)
+                )
 
     def _checked_type(self, plan: Plan, types: dict[str, str]) -> str | None:
         """The one type of a shard's values, if the recipe can use it as it does."""
@@ -251,24 +247,15 @@ class MadeColumn(CachedStage):
             )
         return kind
 
-    def _dropped(self, slot: Slot | None) -> BadSample | None:
-        if slot is None or "dropped" not in slot.meta:
-            return None
-        reason, why = slot.meta["dropped"]
-        said = "gave NaN or Inf." if reason == "non_finite" else f"rejected it: {why}" if why else "rejected it."
-        return BadSample(reason, f"The column `{self.name}` {said}")
+    def _with_value(self, row: Row, slot: Slot | None, read: Reader | None = None) -> Row:
+        row = self._with_captions(with_value(row, self.name, slot, read))
+        screened = screen_captions(row, self.recipe) if self._completes_captions else row
+        return screened if isinstance(screened, Row) else row
 
-    def _with_value(self, row: Row, slot: Slot | None, read: Callable[[Slot], bytes], screen: bool = True) -> Row:
-        if slot and "shape" in slot.meta:
-            digest = fingerprint(slot.meta["type"], slot.meta["shape"], slot.sha256)
-            row = replace(row, arrays=row.arrays | {self.name: StoredArray(digest, partial(_array, slot, read))})
-        elif slot and "value" in slot.meta:
-            row = replace(row, columns=row.columns | {self.name: slot.meta["value"]})
+    def _with_captions(self, row: Row) -> Row:
         if not self._completes_captions:
             return row
-        row = replace(row, texts=as_captions([row.columns.get(name) for name in self.recipe.source.caption_columns]))
-        screened = screen_captions(row, self.recipe) if screen else row
-        return screened if isinstance(screened, Row) else row
+        return replace(row, texts=as_captions([row.columns.get(name) for name in self.recipe.source.caption_columns]))
 
     def _screen(self, row: Row) -> BadSample | None:
         fault = column_fault(row.columns, self._bounds)
@@ -277,9 +264,7 @@ class MadeColumn(CachedStage):
         screened = length_fault(row.texts, self.recipe.limits) or screen_captions(row, self.recipe)
         return screened if isinstance(screened, BadSample) else None
 
-    def _shown(self, row: Row, slot: Slot | None, kind: str | None) -> Any:
-        if slot and "shape" in slot.meta:
-            return f"{slot.meta['type'].removeprefix(ARRAY)} {slot.meta['shape']}"
+    def _scalar(self, row: Row, kind: str | None) -> Any:
         return cast(row.columns[self.name], "int" if kind == "long" else kind or "str")
 
 
@@ -288,20 +273,3 @@ def _holds_a_value(cell: object, kind: str | None) -> bool:
     if kind == "str":
         return any(text.strip() for text in as_captions(cell))
     return kind is not None and cast(cell, kind) is not None
-
-
-def _entry(name: str, value: Value | BadSample, source: Iterable[int]) -> Entry:
-    meta: dict[str, Any] = {"source": list(source)}
-    if isinstance(value, BadSample):
-        return Entry(name, meta | {"dropped": [value.reason, value.detail]})
-    if isinstance(value, np.ndarray):
-        return Entry(name, meta | {"type": type_of(value), "shape": list(value.shape)}, value.tobytes())
-    return Entry(name, meta | {"type": type_of(value), "value": value})
-
-
-def _array(slot: Slot, read: Callable[[Slot], bytes]) -> NDArray[Any]:
-    return np.frombuffer(read(slot), slot.meta["type"].removeprefix(ARRAY)).reshape(slot.meta["shape"]).copy()
-
-
-def _unread(slot: Slot) -> bytes:
-    raise AssertionError("A row that is only being judged has no arrays to read.")
