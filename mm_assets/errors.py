@@ -17,7 +17,10 @@ Reason = Literal[
     "out_of_range",
     "filtered",
     "bad_conversation",
+    "excluded",
 ]
+CHOSEN = ("filtered", "excluded")
+"""The reasons for which a row is left out on purpose. Any other row that is set aside is faulty."""
 
 
 class MMAssetsError(Exception):

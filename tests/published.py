@@ -148,7 +148,7 @@ def publish(
             folder,
             version=version,
             fingerprint=hashlib.sha256("".join(shard.tar.sha256 for shard in shards).encode()).hexdigest(),
-            recipe=make_recipe(settings, Path.cwd()),
+            recipe=make_recipe(settings, Path.cwd()).public(),
             layout=layout,
             models={},
             shards=shards,

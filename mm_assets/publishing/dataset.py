@@ -147,14 +147,15 @@ class _Content:
         tars = [(shard.name, shard.tar.sha256, shard.index.sha256) for shard in self.shards]
         return fingerprint(plan.name, plan.task, plan.rows, models, tars, listed.hexdigest(), *unpacked)
 
-    def write(self, folder: str, version: int) -> Manifest:
+    def write(self, folder: str, version: int, old: Manifest | None = None) -> Manifest:
+        """`old` is the manifest of the version whose lost files are to be written again as they were."""
         storage, recipe, states = self.storage, self.pipeline.recipe, self.states
         manifest = write_version(
             storage,
             folder,
             version=version,
             fingerprint=self.fingerprint,
-            recipe=recipe,
+            recipe=old.recipe if old else recipe.public(),
             layout=recipe.stored_layout,
             models={role: model.public() for added in self.added for role, model in added.models.items()},
             shards=self.shards,
@@ -199,7 +200,7 @@ def _mended(content: _Content, version: int, old: Manifest | None, receipt: _Dat
         return old
     storage.remove(_MENDING)
     try:
-        new = content.write(_MENDING, version)
+        new = content.write(_MENDING, version, old)
         if old is None:
             rewritten = [shard.name for shard in content.shards if not shard.tar.path.startswith(f"{folder}/")]
             damaged = [*rewritten, *(name for name in new.files if not is_whole(name, new.files[name])), MANIFEST]

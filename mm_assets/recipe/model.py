@@ -167,6 +167,20 @@ class Limits(Section):
     decode_seconds: Positive = Field(120, description="Time to decode one picture or clip. Above it: `unreadable`.")
 
 
+class Downloads(Section):
+    """[Sources](sources.md) has how media is fetched."""
+
+    keep: bool = Field(
+        True, description="`false` lets the originals go once a version is published. New settings fetch them again."
+    )
+    skip_noai: bool = Field(
+        False, description="Leave out media whose server opts out of AI training with an `X-Robots-Tag` header."
+    )
+    user_agent: Annotated[str, matching(r"[!-~]([ -~]*[!-~])?", "one line of ASCII text")] | None = Field(
+        None, description="The `User-Agent` header. By default it names mm-assets."
+    )
+
+
 class EncoderSettings(Section):
     model: Text
     revision: Text | None = Field(None, description="Hub branch, tag or commit. By default the first build's commit.")
@@ -252,6 +266,11 @@ class Recipe(Section):
         0.0, description="Share of rows, from 0 to 1, chosen by a hash of the key, in the `val` split."
     )
     max_rejected: Share = Field(0.25, description="Above this share of faulty rows, nothing is published.")
+    max_removed: Share | None = Field(
+        None, description="Above this share of the current version's rows gone, nothing is published."
+    )
+    exclude: Text | None = Field(None, description="A text file with the keys of rows to leave out, one to a line.")
+    reuse: Names = Field((), description="Other outputs, as folders or URLs, to take results from. They are only read.")
     layout: Layout = Field("nemo", description="How a `diffusion` sample is stored: see the [format](format.md).")
     watch: bool = Field(False, description="Rebuild when the source changes, while Dagster's daemon runs.")
     schedule: Schedule | None = Field(None, description="Rebuild at set times.")
@@ -263,6 +282,7 @@ class Recipe(Section):
     video_encoder: VideoEncoderSettings = Field(VideoEncoderSettings(), description="What makes the latents.")
     retention: Retention = Field(Retention(), description="Which old versions stay.")
     limits: Limits = Field(Limits(), description="What one row may cost before it is set aside.")
+    downloads: Downloads = Field(Downloads(), description="How media is fetched, and whether it stays.")
     compute: Compute = Field(Compute(), description="The devices or the cluster to build on.")
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -328,8 +348,7 @@ class Recipe(Section):
 
     def public(self) -> dict[str, Any]:
         """The recipe as JSON data, without the credentials and tokens of its URLs."""
-        # Without columns, a lost dataset card must be written again as the first release wrote it.
-        data: dict[str, Any] = _scrubbed(self.model_dump(mode="json", exclude=set() if self.columns else {"columns"}))
+        data: dict[str, Any] = _scrubbed(self.model_dump(mode="json"))
         return data
 
 

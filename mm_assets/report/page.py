@@ -28,7 +28,12 @@ REPORT = "report.html"
 
 
 def write_report(
-    storage: Storage, folder: str, manifest: Manifest, sections: Sequence[object], previous: int | None
+    storage: Storage,
+    folder: str,
+    manifest: Manifest,
+    sections: Sequence[object],
+    previous: int | None,
+    warnings: Sequence[str] = (),
 ) -> None:
     """`folder` holds the rest of the version; `previous` is the number of the one to compare it with.
 
@@ -49,6 +54,7 @@ def write_report(
         made_columns=list(manifest.recipe.get("columns") or {}),
         columns=[section for section in sections if isinstance(section, ColumnSection)],
         gallery=gallery,
+        warnings=warnings,
         warning=warning(gallery.trips),
         median_psnr=statistics.median(trip.psnr for trip in gallery.trips) if gallery.trips else None,
     )

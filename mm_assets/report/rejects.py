@@ -25,6 +25,8 @@ ADVICE = {
     "out_of_range": "An encoder gave values too large to store. Check its weights and its normalize setting.",
     "filtered": "The recipe's filters or columns left these out; they do not count towards max_rejected. "
     "Loosening a filter encodes only the rows that it lets in.",
+    "excluded": "The key is in the recipe's exclude file or was forgotten, or the server opted out of AI training. "
+    "These do not count towards max_rejected.",
     "bad_conversation": "Correct the turns: they need known roles, and one placeholder for each media file.",
 }
 _EXAMPLES = 5

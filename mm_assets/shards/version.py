@@ -17,7 +17,6 @@ import pyarrow.parquet as pq
 import yaml
 
 from mm_assets.errors import BuildError
-from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import Layout
 from mm_assets.shards.card import dataset_card
 from mm_assets.shards.columns import COMMON_TYPES, LATENT_TYPES, REJECTS
@@ -64,7 +63,7 @@ def write_version(
     *,
     version: int,
     fingerprint: str,
-    recipe: Recipe,
+    recipe: Mapping[str, Any],
     layout: Layout,
     models: Mapping[str, Mapping[str, Any]],
     shards: Sequence[WrittenShard],
@@ -75,7 +74,8 @@ def write_version(
 ) -> Manifest:
     """Fill the staging `folder`, the manifest last.
 
-    `tensors` has the dtype of each of a sample's tensors. `files` are further small files, such as `EMPTY_PROMPT`.
+    `recipe` is in its public form. `tensors` has the dtype of each of a sample's tensors. `files` are further small
+    files, such as `EMPTY_PROMPT`.
     Shards without samples are left out, because Energon and `datasets` fail on them.
     """
     shards = sorted((shard for shard in shards if shard.samples), key=lambda shard: (len(shard.name), shard.name))
@@ -103,10 +103,10 @@ def write_version(
     manifest = Manifest(
         version=version,
         fingerprint=fingerprint,
-        name=recipe.name,
-        task=recipe.task,
+        name=recipe["name"],
+        task=recipe["task"],
         layout=layout,
-        recipe=recipe.public(),
+        recipe=dict(recipe),
         models=json.loads(json.dumps(dict(models))),
         tensors=dict(tensors),
         rows=rows,

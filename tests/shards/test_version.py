@@ -122,7 +122,7 @@ def write_from(folder, parts, rows):
         for n, keys in enumerate(parts)
     ]
     recipe = make_recipe({"name": "tiny", "source": {"path": "a.csv"}, "output": "out"}, folder)
-    options = {"version": 1, "fingerprint": "f", "recipe": recipe, "layout": "nemo", "models": {}, "files": {}}
+    options = {"version": 1, "fingerprint": "f", "recipe": recipe.public(), "layout": "nemo", "models": {}, "files": {}}
     options["tensors"] = {"text": "float16", "latent": "bfloat16"}
     return write_version(storage, "versions/1", shards=shards, rejects=[], rows=rows, **options)
 
