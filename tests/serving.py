@@ -170,6 +170,20 @@ def redirect(location, code=302):
     return lambda handler: handler.send(code, headers={"Location": location})
 
 
+def tagged(*tags):
+    """The file, with an `X-Robots-Tag` header for each tag."""
+
+    def answer(handler):
+        body = (handler.server.folder / handler.name).read_bytes()
+        handler.send_response(200)
+        for name, value in [("Content-Length", len(body)), *(("X-Robots-Tag", tag) for tag in tags)]:
+            handler.send_header(name, value)
+        handler.end_headers()
+        handler.wfile.write(body)
+
+    return answer
+
+
 def gzipped(content):
     body = gzip.compress(content, 1)
     return lambda handler: handler.send(200, body, {"Content-Encoding": "gzip"})

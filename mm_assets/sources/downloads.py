@@ -18,6 +18,7 @@ import aiohttp
 from yarl import URL
 
 from mm_assets.errors import BadSample, BuildError
+from mm_assets.sources.opt_out import USER_AGENT
 from mm_assets.urls import public_url
 
 T = TypeVar("T")
@@ -59,7 +60,8 @@ _SILENT = "stalled, or came too slowly"
 class Client:
     """A pool of connections, for use within one event loop."""
 
-    def __init__(self, hosts: dict[str, Host]) -> None:
+    def __init__(self, hosts: dict[str, Host], user_agent: str | None = None) -> None:
+        self.user_agent = user_agent or USER_AGENT
         self._hosts = hosts
         # aiohttp's own `trust_env` goes through a thread twice for each request.
         self._proxies = urllib.request.getproxies()
@@ -70,7 +72,7 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=300, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"User-Agent": "mm-assets", "Accept-Encoding": "identity"},
+            headers={"User-Agent": self.user_agent, "Accept-Encoding": "identity"},
             max_field_size=65536,
         )
         return self

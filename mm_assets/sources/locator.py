@@ -75,14 +75,17 @@ class Locator:
         return "missing" if isinstance(place, BadSample) else ""
 
     def fetch(self, typed: Sequence[str]) -> Generator[bytes | BadSample, None, None]:
-        """The content of each, in order. Downloads run ahead in a thread of their own until the iterator is closed."""
+        """The content of each, in order, as an `OptedOut` where the server opts out of AI training.
+
+        Downloads run ahead in a thread of their own until the iterator is closed.
+        """
         jobs = [self._job(cell) for cell in typed]
         if not any(isinstance(job, str) or _is_remote(job) for job in jobs):
             yield from (job() for job in jobs if not isinstance(job, str))
             return
         from mm_assets.sources.prefetch import prefetch
 
-        yield from prefetch(jobs, self._recipe.limits, self._hosts)
+        yield from prefetch(jobs, self._recipe, self._hosts)
 
     def _job(self, typed: str) -> str | Callable[[], bytes | BadSample]:
         """An HTTP URL, or a call that reads the content."""

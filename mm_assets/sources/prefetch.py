@@ -15,8 +15,9 @@ from contextlib import suppress
 import aiohttp
 
 from mm_assets.errors import BadSample
-from mm_assets.recipe.model import Limits
+from mm_assets.recipe.model import Limits, Recipe
 from mm_assets.sources.downloads import Client, Failure, Host, download_fault
+from mm_assets.sources.opt_out import OptedOut, opts_out
 
 CONNECTIONS = 64
 STORE_READS = 16
@@ -30,8 +31,8 @@ Job = str | Callable[[], bytes | BadSample]
 Result = bytes | BadSample
 
 
-def prefetch(jobs: Sequence[Job], limits: Limits, hosts: dict[str, Host]) -> Iterator[Result]:
-    fetcher = _Fetcher(jobs, limits, Client(hosts))
+def prefetch(jobs: Sequence[Job], recipe: Recipe, hosts: dict[str, Host]) -> Iterator[Result]:
+    fetcher = _Fetcher(jobs, recipe.limits, Client(hosts, recipe.downloads.user_agent))
     loop = asyncio.new_event_loop()
     # Name look-ups run there too, and the default pool has only a few threads.
     loop.set_default_executor(ThreadPoolExecutor(CONNECTIONS, "mm-assets-fetch"))
@@ -174,7 +175,9 @@ class _Fetcher:
                 self._held -= size
                 self._moved.set()
                 raise
-            return b"".join(blocks)
+            content = b"".join(blocks)
+            tags = response.headers.getall("X-Robots-Tag", ())
+            return OptedOut(content) if opts_out(tags, self._client.user_agent) else content
 
         try:
             async with asyncio.timeout(seconds) as deadline:

@@ -9,7 +9,8 @@ import pytest
 
 from mm_assets.sources import downloads, prefetch
 from mm_assets.sources.locator import Locator
-from tests.serving import cut_short, endless, gzipped, redirect, reset, serve, stall, status, trickle
+from mm_assets.sources.opt_out import OptedOut
+from tests.serving import cut_short, endless, gzipped, redirect, reset, serve, stall, status, tagged, trickle
 from tests.sources.reading import recipe_for, write_files
 
 
@@ -25,8 +26,8 @@ def server(tmp_path):
         yield running
 
 
-def locator_for(server, limits=None):
-    recipe = recipe_for(server.folder, "t.csv", top={"limits": limits or {}})
+def locator_for(server, limits=None, **downloads):
+    recipe = recipe_for(server.folder, "t.csv", top={"limits": limits or {}, "downloads": downloads})
     return Locator(recipe)
 
 
@@ -165,3 +166,29 @@ def test_downloads_wait_for_a_slow_reader_without_running_out_of_time(server, mo
     time.sleep(1.1)
     assert server.requests["a.jpg"] <= 7
     assert list(results) == [content] * 39
+
+
+@pytest.mark.parametrize(
+    ("tags", "opted_out"),
+    [
+        (["noai"], True),
+        (["noindex,  NoImageAI "], True),
+        (["otherbot: noai", "nofollow", "noai"], True),
+        (["MM-Assets: noindex, noai"], True),
+        (["mothbot: noai"], True),
+        (["noai, max-snippet: 20"], True),
+        (["max-image-preview:large, noai"], True),
+        ([], False),
+        (["noindex", "noaim"], False),
+        (["otherbot: noindex, noai", "moth: noai"], False),
+    ],
+)
+def test_a_body_is_marked_where_its_server_opts_out(server, tags, opted_out):
+    server.always("a.jpg", tagged(*tags))
+    result = fetch_one(server, user_agent="Mozilla/5.0 (compatible; MothBot/2.1)")
+    assert (result, isinstance(result, OptedOut)) == (b"A", opted_out)
+
+
+def test_the_user_agent_names_us_unless_the_recipe_sets_another(server):
+    server.always("a.jpg", lambda handler: handler.send(200, handler.headers["User-Agent"].encode()))
+    assert (fetch_one(server), fetch_one(server, user_agent="MothBot/2.1")) == (b"mm-assets", b"MothBot/2.1")
