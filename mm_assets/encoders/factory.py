@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import astuple
 from typing import Any, Self
 
@@ -15,22 +16,30 @@ from mm_assets.errors import BuildError, RecipeError
 from mm_assets.grid import Grid
 from mm_assets.recipe.model import VideoEncoderSettings
 
+Around = Callable[[], AbstractContextManager[None]]
 
-def load_factory(factory: Callable[[], Any], settings: VideoEncoderSettings) -> BatchedVideoEncoder:
+
+def load_factory(
+    factory: Callable[[], Any], settings: VideoEncoderSettings, around: Around = nullcontext
+) -> BatchedVideoEncoder:
+    """Each call of the user's code is made inside `around()`."""
+
     def make(dtype: torch.dtype) -> VideoNetwork:
         try:
-            model = factory()
+            with around():
+                model = factory()
         except Exception as error:
             kind = BuildError if is_out_of_memory(error) else RecipeError
             raise kind(f"Calling {settings.model}() failed: {type(error).__name__}: {error}") from error
-        return FactoryNetwork(model, settings.model, dtype)
+        with around():
+            return FactoryNetwork(model, settings.model, dtype, around)
 
     # Nothing is known about what this model can bear, so `auto` is fp32.
     return BatchedVideoEncoder(make, settings, bf16_on_trial=False)
 
 
 class FactoryNetwork(VideoNetwork):
-    def __init__(self, model: Any, name: str, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, name: str, dtype: torch.dtype, around: Around) -> None:
         super().__init__()
         grid = getattr(model, "grid", None)
         if not callable(getattr(model, "encode", None)):
@@ -43,20 +52,23 @@ class FactoryNetwork(VideoNetwork):
                 f"The `grid` of {name} is {grid!r}. Set it to a mm_assets.grid.Grid of positive integers, "
                 "such as Grid(spatial=8, temporal=4, channels=16)."
             )
-        self.model, self.grid, self.dtype = model, grid, dtype
+        self.model, self.grid, self.dtype, self._around = model, grid, dtype, around
         self.eval().to(dtype)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A model that is no torch module may have a `to` of its own."""
         if hasattr(self.model, "to"):
-            self.model.to(*args, **kwargs)
+            with self._around():
+                self.model.to(*args, **kwargs)
         return self
 
     def encode(self, pixels: Tensor) -> Tensor:
-        return first(self.model.encode(pixels))
+        with self._around():
+            return first(self.model.encode(pixels))
 
     def decode(self, latents: Tensor) -> Tensor:
-        return first(self.model.decode(latents))
+        with self._around():
+            return first(self.model.decode(latents))
 
     def can_decode(self) -> bool:
         return callable(getattr(self.model, "decode", None))

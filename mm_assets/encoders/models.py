@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,9 @@ from mm_assets.encoders.results import Embedding, Latent, TextEncoder, VideoEnco
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.grid import Grid
-from mm_assets.recipe.hooks import hook_file, is_hook, load_hook
+from mm_assets.recipe.code import Code, find_code
+from mm_assets.recipe.hooks import is_hook
+from mm_assets.recipe.imports import Imports, imports_of
 from mm_assets.recipe.model import EncoderSettings, TextEncoderSettings, VideoEncoderSettings
 
 __all__ = ["CustomVideoModel", "Embedding", "Latent", "Model", "TextEncoder", "TextModel", "VideoEncoder", "VideoModel"]
@@ -85,14 +86,16 @@ class VideoModel:
 
     def load(self, identity: Identity) -> VideoEncoder:
         def load() -> VideoEncoder:
+            if is_hook(self.settings.model):
+                from mm_assets.encoders.factory import load_factory
+
+                factory, imports = self.import_factory(identity)
+                return load_factory(factory, self.settings, imports.active)
             found, part = self._find(identity)
             _check_unchanged(identity, found)
             if found.kind == "dct":
                 return DctEncoder(self.settings.batch_size)
-            if part is None:
-                from mm_assets.encoders.factory import load_factory
-
-                return load_factory(load_hook(self.settings.model, self.folder), self.settings)
+            assert part
             if found.kind == "cosmos":
                 from mm_assets.encoders.cosmos import load_cosmos
 
@@ -103,14 +106,20 @@ class VideoModel:
 
         return _once("video", (self, identity.fingerprint), load)
 
+    def import_factory(self, identity: Identity) -> tuple[Callable[[], Any], Imports]:
+        """The factory that `identity` stands for, not yet called."""
+        code = find_code(self.settings.model, self.folder)
+        _check_unchanged(identity, _code_identity(self.settings, code, identity))
+        imports = _once("factory", (self, code), lambda: imports_of(code, self.settings.revision))
+        return imports.load(code.reference), imports
+
     def _find(self, previous: Identity | None) -> tuple[Identity, Part | None]:
         settings, name = self.settings, self.settings.model
         if name == "dct":
             inputs: dict[str, Any] = {"normalized": should_normalize(settings.normalize, name, available=False)}
             return replace(_identity("dct", settings, inputs), grid=Grid()), None
         if is_hook(name):
-            digest = hashlib.sha256(hook_file(name, self.folder).read_bytes()).hexdigest()
-            return _factory_identity(settings, {"digest": digest, "function": name.partition(":")[2]}), None
+            return _code_identity(settings, find_code(name, self.folder), previous), None
 
         repository = open_repository(name, settings.revision, self.folder, previous, "model")
         if cosmos := checkpoints.find_cosmos(repository, settings.subfolder):
@@ -164,13 +173,23 @@ def _factory_identity(settings: VideoEncoderSettings, inputs: dict[str, Any]) ->
     return _identity("factory", settings, {**inputs, "revision": settings.revision, "normalized": normalized})
 
 
+def _code_identity(settings: VideoEncoderSettings, code: Code, previous: Identity | None) -> Identity:
+    inputs = {"digest": code.file_digests[0], "function": code.reference.partition(":")[2]}
+    alone, memo = _factory_identity(settings, inputs), {"code": code.sha256}
+    # The first release knew a factory by its own file alone. Its latents stand until one of the other files is edited.
+    inherited = previous and previous.fingerprint == alone.fingerprint and previous.memo in ({}, memo)
+    if inherited or not any(list(code.contents.values())[1:]):
+        return replace(alone, memo=memo)
+    return replace(_factory_identity(settings, inputs | {"with_imports": code.sha256}), memo=memo)
+
+
 def _check_unchanged(planned: Identity, found: Identity) -> None:
     if found.fingerprint != planned.fingerprint:
         raise BuildError(f"The model {found.model} has changed since this build was planned. Build again.")
 
 
 _loaded: dict[str, tuple[object, object]] = {}
-_loading = {"text": threading.Lock(), "video": threading.Lock()}
+_loading = {"text": threading.Lock(), "video": threading.Lock(), "factory": threading.Lock()}
 
 
 def _once(slot: str, key: object, load: Callable[[], E]) -> E:

@@ -11,9 +11,9 @@ from mm_assets.engine.running import output_of
 from mm_assets.errors import RecipeError
 from mm_assets.planning.drafting import identify
 from mm_assets.recipe.folders import check_output
-from mm_assets.recipe.hooks import is_hook, load_hook
+from mm_assets.recipe.hooks import is_hook
 from mm_assets.sources.locator import Locator
-from mm_assets.sources.rows import read_rows
+from mm_assets.sources.rows import check_source
 
 
 def require_own_output(pipeline: Pipeline) -> None:
@@ -24,7 +24,7 @@ def require_own_output(pipeline: Pipeline) -> None:
         return
     cleaned = [f"work/{name}" for name in sorted({"plan", "staging", *pipeline.stages})]
     taken = [folder for folder in cleaned if not all(map(_is_ours, storage.names(folder)))]
-    taken += [name for name in ("versions", "current") if storage.names(name)]
+    taken += [name for name in ("versions", "current", "catalog", "forgetting") if storage.names(name)]
     if not storage.current() and storage.stat("current"):
         taken.append("current")
     if taken:
@@ -40,12 +40,13 @@ def check_recipe(pipeline: Pipeline, models: Models) -> None:
     recipe, storage = pipeline.recipe, output_of(pipeline.recipe)
     previous = read_plan(storage)
     if previous is None:
-        next(read_rows(recipe))
+        check_source(recipe)
         Locator(recipe)
         identify(recipe, storage, models, None)
     # A factory is imported only when it is new: it would bring torch into a build that has nothing to do.
     for role, model in models.items():
         if isinstance(model, VideoModel) and is_hook(model.settings.model):
             known = previous.identity(role) if previous and role in previous.models else None
-            if known is None or known.fingerprint != model.identify(known).fingerprint:
-                load_hook(model.settings.model, model.folder)
+            identity = model.identify(known)
+            if known is None or known.fingerprint != identity.fingerprint:
+                model.import_factory(identity)

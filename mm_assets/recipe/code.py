@@ -1,4 +1,4 @@
-"""What can be known of a column's code without running it."""
+"""What can be known of the user's code without running it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import hashlib
 import site
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +27,13 @@ class Code:
     reference: str
     folder: Path
     files: dict[str, Path]
-    """By module name."""
-    file_digests: list[str]
-    tree: ast.Module
+    """By module name, the reference's own first."""
+    contents: dict[str, bytes]
+    """Of each file, as it was read."""
+
+    @property
+    def file_digests(self) -> list[str]:
+        return [hashlib.sha256(content).hexdigest() for content in self.contents.values()]
 
     @property
     def digest(self) -> str:
@@ -36,38 +41,55 @@ class Code:
         return fingerprint(self.reference.partition(":")[2], self.file_digests)
 
     @property
+    def sha256(self) -> str:
+        """Of the one file, or of the digests of several."""
+        first, *others = self.file_digests
+        return hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
+
+    @property
     def takes_device(self) -> bool:
         """True also where the module's own text does not show the arguments, as for a name that it imports."""
-        defined = {node.name: node for node in self.tree.body if isinstance(node, _Definition)}
-        return _takes_device(self.reference.partition(":")[2], defined)
+        module, _, attribute = self.reference.partition(":")
+        defined = {node.name: node for node in self.tree(module).body if isinstance(node, _Definition)}
+        return _takes_device(attribute, defined)
+
+    def tree(self, module: str) -> ast.Module:
+        try:
+            return ast.parse(self.contents[module], str(self.files[module]))
+        except (SyntaxError, ValueError) as error:
+            raise RecipeError(f"{self.files[module]} is not valid Python: {error}.") from None
 
 
 def is_installed(file: object) -> bool:
     return str(file).startswith(_INSTALLED)
 
 
-def read_code(reference: str, folder: Path) -> Code:
-    module, _, attribute = reference.partition(":")
-    files, trees, digests = {module: hook_file(reference, folder)}, {}, []
-    waiting, top = [module], module.partition(".")[0]
+def find_code(reference: str, folder: Path) -> Code:
+    """The code of any hook. A file that does not parse is left for the import to complain of."""
+    module = reference.partition(":")[0]
+    code = Code(reference, folder, {module: hook_file(reference, folder)}, {})
+    files, waiting, top = code.files, [module], module.partition(".")[0]
     root = files[module].parents[module.count(".") + (files[module].name == "__init__.py")]
     for name in waiting:
-        content = files[name].read_bytes()
-        digests.append(hashlib.sha256(content).hexdigest())
-        try:
-            trees[name] = ast.parse(content, str(files[name]))
-        except (SyntaxError, ValueError) as error:
-            raise RecipeError(f"{files[name]} is not valid Python: {error}.") from None
+        code.contents[name] = files[name].read_bytes()
         package = name if files[name].name == "__init__.py" else name.rpartition(".")[0]
-        for other in _imports(trees[name], package):
-            # An installed package lies beside all the others, which are not the user's.
-            roots = (folder, root) if other.partition(".")[0] == top or not is_installed(root) else (folder,)
-            if other not in files and (file := _file_in(roots, other)):
-                files[other] = file
-                waiting.append(other)
+        with suppress(RecipeError):
+            for other in _imports(code.tree(name), package):
+                # An installed package lies beside all the others, which are not the user's.
+                roots = (folder, root) if other.partition(".")[0] == top or not is_installed(root) else (folder,)
+                if other not in files and (file := _file_in(roots, other)):
+                    files[other] = file
+                    waiting.append(other)
+    return code
+
+
+def read_code(reference: str, folder: Path) -> Code:
+    """A column's code, refused unless all of it parses and has the name."""
+    code, (module, _, attribute) = find_code(reference, folder), reference.partition(":")
+    trees = {name: code.tree(name) for name in code.files}
     if {attribute, "*", "__getattr__"}.isdisjoint(_bound_names(trees[module])):
-        raise RecipeError(f"{files[module]} has no function or class {attribute!r}.")
-    return Code(reference, folder, files, digests, trees[module])
+        raise RecipeError(f"{code.files[module]} has no function or class {attribute!r}.")
+    return code
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:

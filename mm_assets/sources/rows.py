@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mm_assets.errors import BadSample, RecipeError
+from mm_assets.recipe.code import find_code
 from mm_assets.recipe.hooks import hook_file
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
@@ -35,14 +36,24 @@ class SourceRow:
     fault: BadSample | None = None
 
 
-def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
+@dataclass
+class TransformTally:
+    """What `source.transform` did with the chunks that have been read so far."""
+
+    given: int = 0
+    returned: int = 0
+    digest: str = ""
+    """SHA-256 of its code as it ran."""
+
+
+def read_rows(recipe: Recipe, tally: TransformTally | None = None) -> Iterator[list[SourceRow]]:
     """The rows in order, a chunk at a time.
 
     JSON rows and tar samples each name their own columns, so for them a missing column is known only at the end.
     A source of one chunk is checked before its rows are given. So is one with a `limit`, whose reader stops early;
     its rows past that limit may be left out.
     """
-    source = recipe.source
+    source, tally = recipe.source, tally or TransformTally()
     needed = _needed_columns(recipe)
     everything = bool(source.transform) or not recipe.has_captions
     request = Request((*needed, *recipe.columns), everything, source.encoding, source.delimiter)
@@ -50,7 +61,8 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
     if source.transform:
         from mm_assets.sources.transform import Transform
 
-        transform = Transform(source.transform, recipe.folder)
+        code = find_code(source.transform, recipe.folder)
+        transform, tally.digest = Transform(code), code.sha256
     after = ", after source.transform," if transform else ""
     seen: dict[str, None] = {}
     count, first_fault = 0, None
@@ -60,7 +72,9 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
         damaged = []
         if transform:
             damaged = [SourceRow(None, None, [], [], {}, fault=fault) for fault in chunk.faults.values()]
+            tally.given += chunk.size - len(damaged)
             chunk = transform(chunk)
+            tally.returned += chunk.size
         if chunk.fixed:
             _check_columns(needed, chunk.header, label + after)
         seen |= dict.fromkeys(chunk.header)
@@ -82,6 +96,15 @@ def read_rows(recipe: Recipe) -> Iterator[list[SourceRow]]:
     _check_columns(needed, list(seen), label + after)
     if unchecked:
         yield unchecked
+
+
+def check_source(recipe: Recipe) -> None:
+    """Refuse a source whose first rows cannot be read. A transform is not run, since it must see each row once."""
+    if recipe.source.transform:
+        hook_file(recipe.source.transform, recipe.folder)
+        find_contents(recipe)
+    else:
+        next(read_rows(recipe))
 
 
 def source_signature(recipe: Recipe) -> str:

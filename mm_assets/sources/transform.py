@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,19 @@ import numpy as np
 import pandas as pd
 
 from mm_assets.errors import RecipeError
-from mm_assets.recipe.hooks import load_hook
+from mm_assets.recipe.code import Code
+from mm_assets.recipe.imports import Imports
 from mm_assets.sources.chunks import Chunk
 from mm_assets.sources.text import well_formed
 from mm_assets.urls import without_secrets
 
 
 class Transform:
-    def __init__(self, reference: str, folder: Path) -> None:
-        self._reference = reference
-        self._function: Callable[..., Any] = load_hook(reference, folder)
+    """For one pass over the source. It has its own copy of the modules, which may remember the rows that they saw."""
+
+    def __init__(self, code: Code) -> None:
+        self._reference, self._imports = code.reference, Imports(code)
+        self._function = self._imports.load(code.reference)
         self._seen: dict[str, None] = {}
 
     def __call__(self, chunk: Chunk) -> Chunk:
@@ -42,7 +45,8 @@ class Transform:
     def _apply(self, frame: pd.DataFrame) -> pd.DataFrame:
         given = ", ".join(f"{name} ({kind})" for name, kind in frame.dtypes.items())
         try:
-            result = self._function(frame)
+            with self._imports.active():
+                result = self._function(frame)
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:

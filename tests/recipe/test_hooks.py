@@ -3,12 +3,18 @@ import sys
 import pytest
 
 from mm_assets.errors import RecipeError
-from mm_assets.recipe.hooks import hook_file, is_hook, load_hook
+from mm_assets.recipe.code import find_code
+from mm_assets.recipe.hooks import hook_file, is_hook
+from mm_assets.recipe.imports import Imports
 
 
 @pytest.fixture(autouse=True)
 def own_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def load_hook(reference, folder):
+    return Imports(find_code(reference, folder)).load(reference)
 
 
 def write(file, text):
