@@ -43,6 +43,10 @@ class BuildError(MMAssetsError):
     """The work failed. What was published before is untouched."""
 
 
+class Damaged(BuildError):
+    """One of the build's own files is not as it was written. Planning again has it made anew."""
+
+
 class Unfit(BuildError):
     """Every shard is built, but the result may not be published."""
 

@@ -8,19 +8,20 @@ from mm_assets.engine.progress import SILENT, Listener
 from mm_assets.engine.running import output_of
 from mm_assets.planning.plan import make_plan
 from mm_assets.publishing.dataset import is_published, publish
+from mm_assets.publishing.record import published_warnings
 from mm_assets.recipe import as_recipe
 from mm_assets.report.summary import Tally
 from mm_assets.stages import graph
 
 
-def drive(recipe, models=None, runner=None, listener=SILENT):
+def drive(recipe, models=None, runner=None, listener=SILENT, retry=False):
     """`models` replace the recipe's, by role."""
     start, recipe = time.perf_counter(), as_recipe(recipe)
     pipeline, storage = graph.pipeline(recipe), output_of(recipe)
     models, tally = {**pipeline.models(), **(models or {})}, Tally(pipeline)
-    planned = make_plan(pipeline, models)
+    planned = make_plan(pipeline, models, retry)
     with Driver(pipeline, planned.plan, planned.pending, Listener(tally, listener)) as driver:
         driver.run(runner or runner_for(recipe.compute), models, width_of(recipe.compute))
     if not is_published(pipeline, storage, planned.plan, planned.states):
         publish(pipeline, storage)
-    return tally.result(storage, time.perf_counter() - start)
+    return tally.result(storage, time.perf_counter() - start, planned.plan, published_warnings(storage))

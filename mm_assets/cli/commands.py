@@ -98,15 +98,18 @@ def build(
     ranks: Annotated[
         bool, typer.Option(help="Under torchrun or in a Slurm array, build only this rank's shards and do not publish.")
     ] = True,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Try again every row that was set aside as faulty, and fetch its URL again.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Bring the dataset up to date."""
     with command(as_json) as show:
-        if not (ranks and _build_as_rank(recipe, limit, show)):
-            _build(recipe, limit, show)
+        if not (ranks and _build_as_rank(recipe, limit, show, retry)):
+            _build(recipe, limit, show, retry)
 
 
-def _build_as_rank(path: Path, limit: int | None, show: Printer) -> bool:
+def _build_as_rank(path: Path, limit: int | None, show: Printer, retry: bool) -> bool:
     """False, with nothing done, in a process that is no rank."""
     from mm_assets.cli.progress import progress_lines
     from mm_assets.compute.ranks import build_rank, rank_in
@@ -115,13 +118,13 @@ def _build_as_rank(path: Path, limit: int | None, show: Printer) -> bool:
     if (rank := rank_in(os.environ)) is None:
         return False
     recipe = load_recipe(path)
-    result = build_rank(recipe.trial(limit) if limit else recipe, rank, progress_lines(f"[rank {rank.number}] "))
+    result = build_rank(recipe.trial(limit) if limit else recipe, rank, progress_lines(f"[rank {rank.number}] "), retry)
     publishing = shlex.join(["mm-assets", "build", str(path), *(["--limit", str(limit)] if limit else [])])
     show({**result.to_json(), "publish_with": publishing}, texts.rank_text(result, publishing))
     return True
 
 
-def _build(path: Path, limit: int | None, show: Printer) -> None:
+def _build(path: Path, limit: int | None, show: Printer, retry: bool = False) -> None:
     from mm_assets.recipe import load_recipe
 
     recipe = load_recipe(path)
@@ -132,7 +135,7 @@ def _build(path: Path, limit: int | None, show: Printer) -> None:
 
     try:
         with progress_bars() as bars:
-            result = build(recipe, limit=limit, listener=bars)
+            result = build(recipe, limit=limit, listener=bars, retry=retry)
     finally:
         remember_recipe(path)
     show(result.to_json(), texts.build_text(result))
@@ -181,6 +184,36 @@ def _pin(path: str, pinned: bool, as_json: bool) -> None:
 
         dataset = set_pinned(path, pinned)
         show({"path": dataset.path, "version": dataset.manifest.version, "pinned": pinned}, dataset.path)
+
+
+@app.command()
+def rollback(
+    dataset: DatasetPath,
+    version: Annotated[int, typer.Argument(metavar="N", help="The version's number.")],
+    as_json: Json = False,
+) -> None:
+    """Make version N current, until the source or the recipe next changes."""
+    with command(as_json) as show:
+        from mm_assets.publishing.rollback import roll_back
+
+        path = roll_back(dataset, version).path
+        show({"path": path, "version": version}, f"Version {version} is current: {path}")
+
+
+@app.command()
+def forget(
+    recipe: RecipePath,
+    keys: Annotated[list[str], typer.Argument(metavar="KEY...", help="The rows' keys.")],
+    as_json: Json = False,
+) -> None:
+    """Erase rows from every version, pinned ones too, and from work/, and keep them out."""
+    with command(as_json) as show:
+        from mm_assets.publishing.forgetting import forget as forget_rows
+        from mm_assets.recipe import load_recipe
+        from mm_assets.stages.graph import pipeline
+
+        erased = forget_rows(pipeline(load_recipe(recipe)), keys)
+        show(dataclasses.asdict(erased), texts.forget_text(erased))
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -78,9 +79,22 @@ def _summary(found: dict[str, Any]) -> Lines:
     for group in found["set_aside"]:
         example = "".join(f", such as {row['key']}: {row['detail']}" for row in group["examples"][:1])
         yield group["reason"], f"{counted(group['count'], 'row')}{example}"
+    yield from _provenance(found["provenance"]) if found["provenance"] else [("built", "not recorded")]
     yield "path", found["path"]
     if found["report"]:
         yield "report", found["report"]
+
+
+def _provenance(record: dict[str, Any]) -> Lines:
+    yield "built", record["built_at"] + (f", by Dagster's run {record['run_id']}" if record["run_id"] else "")
+    yield from _under("rows erased", record["erased_at"])
+    yield (
+        "libraries",
+        textwrap.fill(", ".join(f"{name}={version}" for name, version in record["libraries"].items()), 100),
+    )
+    yield from _under("source digests", [f"{name}: {digest}" for name, digest in record["source"].items()])
+    yield from _under("hook digests", [f"{name}: {digest}" for name, digest in record["hooks"].items()])
+    yield from _under("warnings", record["warnings"])
 
 
 def _story(told: dict[str, Any]) -> Lines:

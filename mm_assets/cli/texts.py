@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from mm_assets.words import counted, readable_size
+from mm_assets.words import counted, readable_size, some
 
 if TYPE_CHECKING:
     from mm_assets.compute.ranks import RankResult
     from mm_assets.planning.status import Status
+    from mm_assets.publishing.forgetting import Erased
     from mm_assets.report.summary import BuildResult
     from mm_assets.shards.verify import Verification
     from mm_assets.starters.init import Initialised
@@ -28,6 +29,8 @@ def build_text(result: BuildResult) -> str:
     for reason, count in sorted(result.rejected_by_reason.items(), key=lambda item: -item[1]):
         key, detail = result.rejected_examples[reason]
         lines.append(f"  {count:,} {reason}, such as {key[:200]}: {detail}")
+    if result.dropped_by_transform:
+        lines.append(f"Dropped by source.transform, before these: {counted(result.dropped_by_transform, 'row')}.")
     if result.truncated:
         lines.append(f"Cut at text_encoder.max_tokens: {counted(result.truncated, 'caption')}.")
     if result.longest_sequence:
@@ -38,12 +41,12 @@ def build_text(result: BuildResult) -> str:
         f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
         f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s."
     )
-    lines += [*_computed_lines("Computed", result.computed), *_tiled_lines(result.tiled)]
+    lines += _computed_lines("Computed", result.computed)
     if result.time:
         spent = ", ".join(f"{activity} {seconds:.1f} s" for activity, seconds in result.time.items())
         busy = "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of the time."
         lines += [f"Time: {spent}.{busy}", f"  {result.advice}"]
-    return "\n".join([*lines, f"Version {result.version}: {result.path}"])
+    return "\n".join([*lines, f"Version {result.version}: {result.path}", *_warning_lines(result.warnings)])
 
 
 def rank_text(result: RankResult, publishing: str) -> str:
@@ -61,6 +64,10 @@ def rank_text(result: RankResult, publishing: str) -> str:
 def _computed_lines(verb: str, counts: dict[str, int]) -> list[str]:
     listed = ", ".join(f"{counted(count, 'value')} of {name}" for name, count in counts.items())
     return [f"{verb} {listed}."] if counts else []
+
+
+def _warning_lines(warnings: list[str]) -> list[str]:
+    return [f"Warning: {warning}" for warning in warnings]
 
 
 def _tiled_lines(count: int) -> list[str]:
@@ -87,7 +94,7 @@ def plan_text(status: Status) -> str:
         size += f"; {readable_size(status.free_bytes)} free"
         if status.bytes_to_write > status.free_bytes:
             size += ", which is too little: a build would be refused"
-    return "\n".join([*lines, f"{size}."])
+    return "\n".join([*lines, f"{size}.", *_warning_lines(status.warnings)])
 
 
 def verify_text(found: Verification) -> str:
@@ -98,7 +105,20 @@ def verify_text(found: Verification) -> str:
         )
     shown = (f"  {problem}" for problem in itertools.islice(found.problems, _SHOWN_PROBLEMS))
     heading = f"{found.path} is faulty: {counted(len(found.problems), 'problem')}."
-    return "\n".join([heading, *shown, "Remove the damaged files; `mm-assets build` then writes them again."])
+    advice = "Remove the damaged files; `mm-assets build` then writes them again, and encodes what only they held."
+    return "\n".join([heading, *shown, advice])
+
+
+def forget_text(erased: Erased) -> str:
+    lines = [
+        f"Erased {counted(len(erased.keys), 'row')} from work/ and from {counted(len(erased.versions), 'version')}. "
+        "Builds keep these keys out from now on.",
+        *(f"  {path}" for path in erased.versions),
+        "Out of reach:",
+        *(f"  {line}" for line in erased.out_of_reach),
+    ]
+    twins = f"Other rows have the same media, which stays until they are forgotten too: {some(erased.same_media, 20)}"
+    return "\n".join([*lines, *_warning_lines([twins] if erased.same_media else [])])
 
 
 def init_text(written: Initialised) -> str:

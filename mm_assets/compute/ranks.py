@@ -91,7 +91,7 @@ def rank_in(environment: Mapping[str, str]) -> Rank | None:
     return rank if rank.world_size > 1 else None
 
 
-def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT) -> RankResult:
+def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT, retry: bool = False) -> RankResult:
     """Bring every `world_size`th shard of the plan up to date, with no Dagster instance."""
     start, pipeline = time.perf_counter(), graph.pipeline(recipe)
     storage, models, settings = output_of(recipe), pipeline.models(), recipe.compute
@@ -104,7 +104,7 @@ def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT) -> RankR
         runner, width = runner_here(settings, devices[rank.local % len(devices)] if devices else None, rank.sharers), 1
     check_recipe(pipeline, models)
     with storage.lock(_LAUNCH_LOCK):
-        plan = _plan_of_launch(pipeline, storage, models, rank)
+        plan = _plan_of_launch(pipeline, storage, models, rank, retry)
 
     # Split by place in the plan, not among the shards that are due: those are fewer for a rank that starts late.
     taken = list(plan.by_name)[rank.number :: rank.world_size]
@@ -117,9 +117,9 @@ def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT) -> RankR
     return RankResult(rank.number, rank.world_size, len(taken), seconds=seconds, **tally.work())
 
 
-def _plan_of_launch(pipeline: Pipeline, storage: Storage, models: Models, rank: Rank) -> Plan:
+def _plan_of_launch(pipeline: Pipeline, storage: Storage, models: Models, rank: Rank, retry: bool) -> Plan:
     """The first rank to arrive plans, and the others join it. A rank that comes a second time begins a new launch."""
-    identity = fingerprint(rank.launch, rank.world_size, pipeline.recipe.public())
+    identity = fingerprint(rank.launch, rank.world_size, pipeline.recipe.public(), retry)
     launch, plan = read_document(storage, _LAUNCH, _Launch), read_plan(storage)
     if (
         launch
@@ -129,6 +129,6 @@ def _plan_of_launch(pipeline: Pipeline, storage: Storage, models: Models, rank: 
     ):
         joined = launch.joined
     else:
-        plan, joined = make_plan(pipeline, models).plan, []
+        plan, joined = make_plan(pipeline, models, retry).plan, []
     write_document(storage, _LAUNCH, _Launch(identity, plan.token, [*joined, rank.number]))
     return plan

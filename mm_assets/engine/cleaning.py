@@ -1,20 +1,44 @@
-"""Removing the files under `work/` that neither the plan nor a receipt names."""
+"""Removing the files under `work/` that are damaged, or that neither the plan nor a receipt names."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 
 from mm_assets.engine import frames
 from mm_assets.engine.documents import across
 from mm_assets.engine.freshness import Pending
+from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.plan import PLAN_FOLDER, PLAN_PATH, Plan
 from mm_assets.engine.receipts import folder_of, lock_name, read_receipt, receipt_path
 from mm_assets.storage import LockHeld, Storage
 
 SHARD_NAME = re.compile(r"(train|val)-\d+")
 FILE_NAME = re.compile(r"receipt\.json|[0-9a-f]{16}\..+|\..+\.tmp")
+
+
+@contextmanager
+def discarding_damage(storage: Storage, shard: str | None = None) -> Iterator[None]:
+    """A damaged file's size and stamp may look right, so only its absence makes the next plan replace it."""
+    try:
+        yield
+    except DamagedPart as damage:
+        if damage.path.startswith("work/"):
+            storage.remove(damage.path)
+        elif shard:
+            # The damage is in a published tar. The stages run again, and keep all that is still whole in it.
+            disown_catalogued(storage, shard)
+        raise
+
+
+def disown_catalogued(storage: Storage, shard: str, tar: str | None = None) -> None:
+    """Remove the shard's receipts that count on the catalog or on a tar; or only on the `tar` of this SHA-256."""
+    for stage in storage.names("work"):
+        receipt = read_receipt(storage, stage, shard)
+        held = receipt.files["tar"].sha256 if receipt and "tar" in receipt.files else None
+        if receipt and (held == tar if tar else held or receipt.catalogued):
+            storage.remove(receipt_path(stage, shard))
 
 
 def remove_leftovers(storage: Storage, previous: Plan | None, pending: Pending) -> None:
@@ -26,7 +50,7 @@ def remove_leftovers(storage: Storage, previous: Plan | None, pending: Pending) 
     def leftovers(stage: str, shard: str) -> list[str]:
         return [path for path in _unlisted(storage, stage, shard) if not path.endswith(".arrow")]
 
-    _remove_other_plans(storage, previous)
+    remove_other_plans(storage, previous)
     for shard, stages in pending.items():
         for stage in stages:
             _remove(storage, stage, shard, leftovers)
@@ -41,9 +65,7 @@ def remove_unused_parts(storage: Storage, plan: Plan, published: Container[str])
     def surplus(stage: str, shard: str) -> list[str]:
         if stage in plan.settings and shard in plan.by_name:
             return _unlisted(storage, stage, shard, published)
-        # The user may have folders of their own in `work/`.
-        is_ours = stage in plan.settings or all(map(FILE_NAME.fullmatch, storage.names(folder_of(stage, shard))))
-        return [folder_of(stage, shard)] if is_ours else []
+        return [folder_of(stage, shard)] if stage in plan.settings or is_ours(storage, stage, shard) else []
 
     listed = {name: storage.names(f"work/{name}") for name in storage.names("work")}
     places = [(stage, shard) for stage, names in listed.items() for shard in names if SHARD_NAME.fullmatch(shard)]
@@ -55,7 +77,12 @@ def remove_unused_parts(storage: Storage, plan: Plan, published: Container[str])
             for name in storage.names("work/locks"):
                 if name.startswith(lock_name(stage, "")):
                     storage.remove(f"work/locks/{name}")
-    _remove_other_plans(storage, plan)
+    remove_other_plans(storage, plan)
+
+
+def is_ours(storage: Storage, stage: str, shard: str) -> bool:
+    """The user may have folders of their own in `work/`."""
+    return all(map(FILE_NAME.fullmatch, storage.names(folder_of(stage, shard))))
 
 
 def _unlisted(storage: Storage, stage: str, shard: str, published: Container[str] = ()) -> list[str]:
@@ -73,6 +100,6 @@ def _remove(storage: Storage, stage: str, shard: str, surplus: Callable[[str, st
                 storage.remove(path)
 
 
-def _remove_other_plans(storage: Storage, plan: Plan | None) -> None:
+def remove_other_plans(storage: Storage, plan: Plan | None) -> None:
     needed = {PLAN_PATH, *(file.path for file in (plan.stored_files() if plan else ()))}
     across(storage, storage.remove, sorted({f"{PLAN_FOLDER}/{name}" for name in storage.names(PLAN_FOLDER)} - needed))

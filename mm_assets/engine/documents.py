@@ -1,9 +1,11 @@
-"""The small JSON files and Parquet tables under `work/`."""
+"""The build's own small JSON files and Parquet tables. Each is checked against its digest when it is read."""
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
+import re
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter, ValidationError
 
+from mm_assets.engine.parts import DamagedPart
 from mm_assets.storage import Storage, StoredFile, recording
 from mm_assets.urls import is_url
 
@@ -20,6 +23,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _ROWS_IN_GROUP = 10_000
+_SEAL = re.compile(rb'\{"seal":"(.{16})",', re.DOTALL)
+"""A document starts with a digest of the rest, unless an earlier release wrote it."""
 
 
 @functools.cache
@@ -30,14 +35,31 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 def read_document(storage: Storage, path: str, kind: type[T]) -> T | None:
     """None if the file is lost or damaged: all that a document says can be worked out again."""
     try:
-        document: T = _adapter(kind).validate_json(storage.read(path))  # type: ignore[arg-type]
+        content = storage.read(path)
+        document: T = _adapter(kind).validate_json(content)  # type: ignore[arg-type]
     except (FileNotFoundError, NotADirectoryError, ValidationError):
         return None
-    return document
+    seal = _SEAL.match(content)
+    return None if seal and seal[1] != _seal(content[seal.end() :]) else document
 
 
 def write_document(storage: Storage, path: str, document: object) -> None:
-    storage.write(path, _adapter(type(document)).dump_json(document))  # type: ignore[arg-type]
+    rest = _adapter(type(document)).dump_json(document)[1:]  # type: ignore[arg-type]
+    storage.write(path, b'{"seal":"%s",%s' % (_seal(rest), rest))
+
+
+def _seal(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest()[:16].encode()
+
+
+def read_checked(storage: Storage, file: StoredFile) -> bytes:
+    try:
+        content = storage.read(file.path)
+    except FileNotFoundError:
+        raise DamagedPart(storage, file.path) from None
+    if hashlib.sha256(content).hexdigest() != file.sha256:
+        raise DamagedPart(storage, file.path)
+    return content
 
 
 def new_stem(folder: str) -> str:
@@ -47,16 +69,19 @@ def new_stem(folder: str) -> str:
 
 def write_table(storage: Storage, path: str, schema: pa.Schema, records: Iterable[Mapping[str, Any]]) -> StoredFile:
     remaining = iter(records)
-    with recording(storage, path) as stream, pq.ParquetWriter(stream, schema) as writer:
+    with recording(storage, path) as stream, pq.ParquetWriter(stream, schema, compression="zstd") as writer:
         while group := list(itertools.islice(remaining, _ROWS_IN_GROUP)):
             writer.write_table(pa.Table.from_pylist(group, schema))
     return stream.stored
 
 
-def read_table(storage: Storage, file: StoredFile) -> Iterator[dict[str, Any]]:
-    with storage.open(file.path) as stream:
-        for batch in pq.ParquetFile(stream).iter_batches(_ROWS_IN_GROUP, use_threads=False):
-            yield from batch.to_pylist()
+def read_batches(storage: Storage, file: StoredFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    table = pq.ParquetFile(pa.BufferReader(read_checked(storage, file)))
+    yield from table.iter_batches(_ROWS_IN_GROUP, columns=columns, use_threads=False)
+
+
+def read_table(storage: Storage, file: StoredFile, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
+    return (record for batch in read_batches(storage, file, columns) for record in batch.to_pylist())
 
 
 def across(storage: Storage, function: Callable[[T], R], items: Iterable[T]) -> list[R]:

@@ -16,11 +16,11 @@ from operator import itemgetter
 import numpy as np
 
 from mm_assets.engine.documents import new_stem
+from mm_assets.engine.lookup import within_pixel_limit
 from mm_assets.engine.parts import DamagedPart, Entry, Part, PartWriter
 from mm_assets.engine.receipts import folder_of
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import ShardRun
-from mm_assets.engine.store import within_pixel_limit
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.media.frames import SpacedFrames

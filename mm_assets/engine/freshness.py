@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from mm_assets.engine.documents import across
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt, lock_name, read_receipt, write_receipt
-from mm_assets.errors import DatasetError
+from mm_assets.engine.versions import KeptFiles, version_manifest, version_numbers
 from mm_assets.fingerprints import fingerprint
-from mm_assets.shards.manifest import Manifest, read_manifest
 from mm_assets.storage import LockHeld, Storage, StoredFile, confirmed
 
 NEW = "not built yet"
@@ -40,6 +40,7 @@ class Freshness:
     plan: Plan
     restamp: bool = False
     """Write down the new stamps of files that were copied, so that they are hashed only once."""
+    _tars: dict[StoredFile, StoredFile | None] = field(default_factory=dict)
 
     def expected(self, stage: str, shard: str, fresh: dict[str, Receipt]) -> str:
         """The fingerprint that the stage's receipt has when it is up to date."""
@@ -48,16 +49,16 @@ class Freshness:
 
     def state(self, shard: str, until: str | None = None, retries: bool = True) -> ShardState:
         """Without `retries`, a receipt is fresh even if some of its rows are due for another try."""
-        state = ShardState()
+        state, read = ShardState(), functools.cache(lambda stage: read_receipt(self.storage, stage, shard))
         for stage in self.pipeline:
-            receipt = read_receipt(self.storage, stage.name, shard)
+            receipt = read(stage.name)
             if receipt is None:
                 state.stale[stage.name] = NEW
             elif any(name in state.stale for name in stage.follows):
                 state.stale[stage.name] = WAITING
             elif receipt.fingerprint != self.expected(stage.name, shard, state.fresh):
                 state.stale[stage.name] = CHANGED
-            elif (retries or stage.name == until) and receipt.retry_after not in (None, self.plan.token):
+            elif (retries or stage.name == until) and self._is_due_again(receipt, read):
                 state.stale[stage.name] = RETRY
             elif located := self._located(receipt):
                 state.fresh[stage.name] = located
@@ -71,32 +72,47 @@ class Freshness:
         names = list(self.plan.by_name)
         return dict(zip(names, across(self.storage, self.state, names), strict=True))
 
-    @functools.cached_property
-    def _published(self) -> tuple[int | None, Manifest | None]:
-        """The version that holds the published tars: the current one, or the latest if `current` is lost."""
-        version = self.storage.current() or max(version_numbers(self.storage), default=None)
-        return version, version_manifest(self.storage, version)
+    def _is_due_again(self, receipt: Receipt, read: Callable[[str], Receipt | None]) -> bool:
+        """The first stage fetches the media, so it also runs again for the faults that later stages met."""
+        if receipt.retry_after not in (None, self.plan.token):
+            return True
+        stages = self.pipeline.stages if receipt.stage == self.pipeline.first else [receipt.stage]
+        return receipt.plan != self.plan.token and any(
+            (self.plan.retry and other.has_faults) or (other.doubts_downloads and receipt.stage == self.pipeline.first)
+            for other in filter(None, map(read, stages))
+            if other.plan != self.plan.token
+        )
 
     @functools.cached_property
-    def _listed(self) -> set[tuple[str, str]]:
-        _, manifest = self._published
-        return {(shard.name, shard.sha256) for shard in manifest.shards} if manifest else set()
+    def _kept(self) -> KeptFiles:
+        return KeptFiles(self.storage)
 
-    def _published_tar(self, name: str, file: StoredFile) -> StoredFile | None:
-        version, manifest = self._published
-        if version is None or (manifest and (name, file.sha256) not in self._listed):
-            return None
-        # With no manifest to say which tar has this name, only its content does: no file has the stamp -1.
-        stamp = file.stamp if manifest else -1
-        return confirmed(self.storage, replace(file, path=f"versions/{version}/{name}", stamp=stamp))
+    @functools.cached_property
+    def _unlisted(self) -> int | None:
+        """The latest version, if it has lost its manifest."""
+        version = max(version_numbers(self.storage), default=None)
+        return None if version_manifest(self.storage, version) else version
+
+    def tar(self, shard: str, file: StoredFile) -> StoredFile | None:
+        """Where a tar is today. A published one is kept only in its versions."""
+        if file not in self._tars:
+            self._tars[file] = next(
+                filter(None, map(partial(confirmed, self.storage), self._copies(shard, file))), None
+            )
+        return self._tars[file]
+
+    def _copies(self, shard: str, file: StoredFile) -> Iterator[StoredFile]:
+        if not file.path.startswith("versions/"):
+            yield file
+        if self._unlisted:
+            # With no manifest to say which tar has this name, only its content does: no file has the stamp -1.
+            yield replace(file, path=f"versions/{self._unlisted}/{shard}.tar", stamp=-1)
+        yield from (replace(file, path=path) for path in self._kept.paths(file.sha256))
 
     def _located(self, receipt: Receipt) -> Receipt | None:
         files: dict[str, StoredFile] = {}
         for role, file in receipt.files.items():
-            found = confirmed(self.storage, file)
-            # A published tar is kept only in its versions, so that object storage does not hold it twice.
-            if found is None and role == "tar":
-                found = self._published_tar(f"{receipt.shard}.tar", file)
+            found = self.tar(receipt.shard, file) if role == "tar" else confirmed(self.storage, file)
             if found is None:
                 return None
             files[role] = found
@@ -110,15 +126,3 @@ class Freshness:
 
 def pending_in(states: Mapping[str, ShardState]) -> Pending:
     return {name: state.stale for name, state in states.items() if state.stale}
-
-
-def version_numbers(storage: Storage) -> list[int]:
-    return sorted(int(name) for name in storage.names("versions") if name.isdecimal())
-
-
-def version_manifest(storage: Storage, version: int | None) -> Manifest | None:
-    """None where the version is not there or not whole."""
-    try:
-        return None if version is None else read_manifest(storage, f"versions/{version}")
-    except DatasetError:
-        return None

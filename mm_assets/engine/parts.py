@@ -2,21 +2,25 @@
 
 Each entry's data is a record batch of its own, so a part is written as a stream and read by range. The last batch
 is the directory: a row for each entry, with the number of the batch that holds its data.
+
+In a part of the catalog, an entry also names its rows, and may point at a sample of a published tar for its data.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from mm_assets.errors import BadSample, BuildError
+from mm_assets.engine.versions import PublishedTar, Span
+from mm_assets.errors import BadSample, Damaged
 from mm_assets.fingerprints import fingerprint as digest_of
 from mm_assets.storage import Storage, StoredFile, recording
 from mm_assets.urls import is_url
@@ -35,17 +39,27 @@ _DATA = _SCHEMA.get_field_index("data")
 _UNLISTED = [pa.nulls(1, kind) for kind in _SCHEMA.types[:_DATA]]
 _NO_DATA = -1
 _BUFFER_BYTES = 1024**2
+_CATALOGUED = "catalogued"
+"""The key under which the stored meta has an entry's `Origin`."""
 
 _encode = json.JSONEncoder(sort_keys=True).encode
 
 
-class DamagedPart(BuildError):
+class DamagedPart(Damaged):
     def __init__(self, storage: Storage, path: str) -> None:
         super().__init__(f"{storage.url(path)} is lost or damaged. Build again: it will be made anew.")
         self.path = path
 
-    def __reduce__(self) -> tuple[type[BuildError], tuple[str]]:
-        return BuildError, (str(self),)
+    def __reduce__(self) -> tuple[type[Damaged], tuple[str]]:
+        return Damaged, (str(self),)
+
+
+class Origin(NamedTuple):
+    """Whose result an entry of the catalog is, and where its data lies."""
+
+    rows: list[int]
+    """The hashes of their keys."""
+    sample: Span | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +83,16 @@ class Slot:
     piece: int
     meta: dict[str, Any]
     sha256: str
+    origin: Origin | None = None
+
+    @property
+    def has_data(self) -> bool:
+        return self.batch != _NO_DATA or bool(self.origin and self.origin.sample)
+
+    @property
+    def position(self) -> int:
+        """Reading in this order goes through the part or the tar from start to end."""
+        return self.origin.sample[0] if self.origin and self.origin.sample else self.batch
 
 
 Directory = dict[str, list[Slot]]
@@ -87,8 +111,9 @@ def fault_in(slots: Sequence[Slot]) -> BadSample | None:
 class PartWriter:
     """Writes a part, which exists only once `finish` has returned."""
 
-    def __init__(self, storage: Storage, path: str) -> None:
-        self._storage, self._path = storage, path
+    def __init__(self, storage: Storage, path: str, tar: str | None = None) -> None:
+        """`tar` is the SHA-256 of the tar that a part of the catalog points at, or empty if it needs none."""
+        self._storage, self._path, self._tar = storage, path, tar
         self._open = ExitStack()
         self._writer: pa.ipc.RecordBatchFileWriter | None = None
         self._listed: list[tuple[str, int, str, str, int]] = []
@@ -105,7 +130,7 @@ class PartWriter:
                 self._buffered.close()
         self._open.__exit__(*error)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Entry, origin: Origin | None = None) -> None:
         sha256, batch = entry.sha256 or hashlib.sha256(entry.data).hexdigest(), _NO_DATA
         if entry.data:
             # Built around the bytes as they are: `pa.array` would cost more than writing a small picture does.
@@ -116,12 +141,14 @@ class PartWriter:
         slots.append(Slot(batch, entry.piece, entry.meta, sha256))
         if len(slots) > 1:
             slots.sort(key=lambda slot: slot.piece)
-        self._listed.append((entry.fingerprint, entry.piece, _encode(entry.meta), sha256, batch))
+        meta = entry.meta | {_CATALOGUED: origin} if origin else entry.meta
+        self._listed.append((entry.fingerprint, entry.piece, _encode(meta), sha256, batch))
 
     def finish(self) -> StoredFile:
         columns = [[entry[column] for entry in self._listed] for column in range(_DATA)]
         arrays = [pa.array(values, kind) for values, kind in zip(columns, _SCHEMA.types, strict=False)]
-        self._write([*arrays, pa.nulls(len(self._listed), pa.large_binary())], {"digest": digest_of(columns)}).close()
+        metadata = {"digest": digest_of(columns), "tar": self._tar or ""}
+        self._write([*arrays, pa.nulls(len(self._listed), pa.large_binary())], metadata).close()
         self._buffered.close()
         self._open.close()
         return self._stream.stored
@@ -131,7 +158,10 @@ class PartWriter:
             self._stream = self._open.enter_context(recording(self._storage, self._path))
             # Arrow writes a batch in eight pieces, and each would be a call back into Python.
             self._buffered = pa.output_stream(self._stream, buffer_size=_BUFFER_BYTES)
-            self._writer = pa.ipc.new_file(self._buffered, _SCHEMA)
+            # Tensors and media do not compress. A part that is all or mostly directory does.
+            codec = "zstd" if metadata or self._tar is not None else None
+            options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+            self._writer = pa.ipc.new_file(self._buffered, _SCHEMA, options=options)
         self._writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA), custom_metadata=metadata)
         return self._writer
 
@@ -140,7 +170,7 @@ class Part:
     """A part, open for reading. Raises `DamagedPart`, never hands out data that differs from what was written."""
 
     def __init__(self, storage: Storage, path: str) -> None:
-        self._storage, self.path = storage, path
+        self._storage, self.path, self._held = storage, path, ExitStack()
         try:
             # Arrow's own file spares each read several calls back into Python.
             self._stream = storage.open(path) if is_url(storage.root) else pa.OSFile(storage.url(path))
@@ -153,6 +183,7 @@ class Part:
             self._listed = [column.to_pylist() for column in listing.columns[:_DATA]]
             if not metadata or metadata.get(b"digest") != digest_of(self._listed).encode():
                 raise ValueError("the directory is not as it was written")
+            self.tar = metadata.get(b"tar", b"").decode()
         except (ValueError, TypeError, OSError, pa.ArrowNotImplementedError) as error:
             self.close()
             raise self._damage(error) from None
@@ -168,6 +199,11 @@ class Part:
 
     def close(self) -> None:
         self._stream.close()
+        self._held.close()
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.tar) or self._reader.num_record_batches > 1
 
     def fingerprints(self) -> list[str]:
         return list(self._rows)
@@ -175,10 +211,26 @@ class Part:
     def slots(self, fingerprint: str) -> list[Slot]:
         """The pieces of one result, in order; none if the part does not hold it."""
         _, pieces, metas, digests, batches = self._listed
-        slots = [Slot(batches[i], pieces[i], json.loads(metas[i]), digests[i]) for i in self._rows.get(fingerprint, [])]
+        slots = []
+        for row in self._rows.get(fingerprint, []):
+            meta = json.loads(metas[row])
+            origin = Origin(*meta.pop(_CATALOGUED)) if _CATALOGUED in meta else None
+            slots.append(Slot(batches[row], pieces[row], meta, digests[row], origin))
         return sorted(slots, key=lambda slot: slot.piece)
 
+    @functools.cached_property
+    def _published(self) -> PublishedTar:
+        return self._held.enter_context(PublishedTar(self._storage, self.tar))
+
+    def is_lost(self, slot: Slot) -> bool:
+        """Whether the entry points at a tar that is gone, or cut short before it."""
+        return bool(slot.origin and slot.origin.sample and sum(slot.origin.sample) > self._published.size)
+
     def read(self, slot: Slot) -> bytes:
+        if slot.origin and slot.origin.sample:
+            if (held := self._published.result(slot.origin.sample, slot.sha256)) is None:
+                raise DamagedPart(self._storage, self.path)
+            return held
         if slot.batch == _NO_DATA:
             return b""
         try:

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mm_assets.encoders.identity import Identity
-from mm_assets.engine.documents import read_document
+from mm_assets.engine.documents import read_checked, read_document
 from mm_assets.errors import BuildError
 from mm_assets.storage import Storage, StoredFile, store
 
@@ -20,7 +20,7 @@ PLAN_PATH = f"{PLAN_FOLDER}/plan.json"
 PLAN_LOCK = "plan"
 """Held for planning, publishing and pinning."""
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 """Raise it with any change to `Plan`, and give a new field the default under which older plans still hold."""
 
 PLACE = np.dtype([("id", "<u8"), ("row", "<i8"), ("shard", "<i4")])
@@ -45,7 +45,21 @@ class CacheIndex:
     """Which old parts hold which fingerprints: `file` has sorted pairs of a prefix and a position in `parts`."""
 
     parts: list[str]
+    """Paths, as `engine.lookup.place` gives them."""
     file: StoredFile | None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What there is to say of one pass over the source."""
+
+    digests: dict[str, str] = field(default_factory=dict)
+    """SHA-256 of the `rows` as they were read, and of the `transform` and the `exclude` file if there are any."""
+    state: str = ""
+    """Changes with the rows, with their files and with the `exclude` file."""
+    dropped: int = 0
+    """Rows that the transform did not return."""
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,13 @@ class Plan:
     caches: dict[str, CacheIndex]
     source_types: dict[str, str] = field(default_factory=dict)
     """Of the source's columns that made columns need or fill."""
+    reading: Reading = field(default_factory=Reading)
+    surveyed: str = ""
+    """Fingerprint of the versions that `caches` were made from."""
+    retry: bool = False
+    """Rows that were set aside as faulty are tried again."""
+    withdrawn: bool = False
+    """Rows have been erased from it, so it can no longer be built."""
     schema_version: int = 1
 
     @functools.cached_property
@@ -129,6 +150,5 @@ def write_array(storage: Storage, path: str, array: npt.NDArray[np.void]) -> Sto
 
 
 def read_array(storage: Storage, file: StoredFile) -> npt.NDArray[np.void]:
-    with storage.open(file.path) as stream:
-        array: npt.NDArray[np.void] = np.load(stream, allow_pickle=False)
+    array: npt.NDArray[np.void] = np.load(io.BytesIO(read_checked(storage, file)), allow_pickle=False)
     return array

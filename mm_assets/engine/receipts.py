@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from mm_assets.engine.documents import read_document, read_table, write_document, write_table
-from mm_assets.errors import BadSample
+from mm_assets.errors import CHOSEN, BadSample
 from mm_assets.storage import Storage, StoredFile
 
 _REJECTS = pa.schema([("key", pa.string()), ("reason", pa.string()), ("detail", pa.string())])
@@ -42,10 +42,25 @@ class Receipt:
     """What only this stage has to say."""
     skipped: bool = False
     """True, in memory only, where a call found the shard up to date."""
+    plan: str = ""
+    """The token of the plan under which it was made."""
+    passing: int = 0
+    """Rows whose fault may pass."""
+    doubts_downloads: bool = False
+    """Some downloads did not decode. Another plan fetches them again."""
+    catalogued: str = ""
+    """Once its part is in the catalog: a digest of the inputs and the tar with which it was put there."""
+    published_bytes: int = 0
+    """The bytes that its part lost by that."""
 
     @property
     def bytes(self) -> int:
-        return sum(file.size for file in self.files.values())
+        """A catalogued part borrows the shard's tar, which does not count."""
+        return sum(file.size for role, file in self.files.items() if not (self.catalogued and role == "tar"))
+
+    @property
+    def has_faults(self) -> bool:
+        return any(reason not in CHOSEN for reason in self.rejected)
 
 
 def folder_of(stage: str, shard: str) -> str:

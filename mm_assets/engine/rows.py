@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mm_assets.engine.documents import read_table, write_table
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
+from mm_assets.sources.files import is_http
 from mm_assets.sources.formats import READERS
 from mm_assets.sources.keys import media_name
 from mm_assets.sources.suffixes import suffix_of
@@ -83,6 +84,12 @@ def source_fingerprint(recipe: Recipe, ref: MediaRef) -> str:
     # A signature tells one root's file from another's. Without one, only the recipe's own words do.
     root = None if ref.signature or is_url(ref.typed) else recipe.source.root or _folder_named(recipe.source.path)
     return fingerprint(ref.typed, ref.signature, root)
+
+
+def is_doubtful(recipe: Recipe, row: Row, reason: str) -> bool:
+    """Whether a row's fault may be its server's, which can send an error page or half a file as if it were whole."""
+    under_url = is_http(recipe.source.root or recipe.source.path)
+    return reason == "unreadable" and any(ref.typed and (under_url or is_http(ref.typed.strip())) for ref in row.media)
 
 
 def _folder_named(source: str) -> str:

@@ -6,14 +6,16 @@ import os
 import socket
 import time
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from mm_assets.encoders.models import Model
+from mm_assets.engine.cleaning import discarding_damage
 from mm_assets.engine.freshness import Freshness
-from mm_assets.engine.parts import DamagedPart
+from mm_assets.engine.lookup import part_path
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.progress import SILENT, Listener
@@ -26,7 +28,7 @@ from mm_assets.engine.receipts import (
     write_receipt,
     write_rejects,
 )
-from mm_assets.engine.rows import load_rows
+from mm_assets.engine.rows import is_doubtful, load_rows
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import Stage
 from mm_assets.errors import BuildError
@@ -85,6 +87,8 @@ def planned_alike(pipeline: Pipeline, plan: Plan, stage: str) -> bool:
 
 def require_planned(call: StageCall) -> None:
     """Refuse a call whose recipe or model is no longer the one that was planned with."""
+    if call.plan.withdrawn:
+        raise BuildError(f"Rows have been forgotten since the plan was made. {_PLAN_AGAIN}")
     if not planned_alike(call.pipeline, call.plan, call.stage):
         raise BuildError(f"The recipe's settings for {call.stage} have changed since the plan was made. {_PLAN_AGAIN}")
     if call.model:
@@ -119,31 +123,41 @@ def _up_to_date(call: StageCall, storage: Storage, shard: str) -> Receipt:
         )
     if not needs and not all(confirmed(storage, file) for file in planned.files.values()):
         raise BuildError(f"The plan's rows for {shard} are lost or have been replaced. {_PLAN_AGAIN}")
+    with discarding_damage(storage, shard), shard_run(call, freshness, shard, state.fresh) as run:
+        receipt = _receipt(run, stage, stage.run(run), freshness.expected(stage.name, shard, state.fresh), start)
+    # A part that stays in the catalog still needs its tar.
+    if (before := run.previous) and before.catalogued and before.files["part"].path == part_path(receipt):
+        borrowed = {role: file for role, file in before.files.items() if role == "tar"}
+        receipt = replace(receipt, files=receipt.files | borrowed, published_bytes=before.published_bytes)
+        receipt = replace(receipt, catalogued=before.catalogued)
+    write_receipt(storage, receipt)
+    return receipt
+
+
+@contextmanager
+def shard_run(call: StageCall, freshness: Freshness, shard: str, fresh: Mapping[str, Receipt]) -> Iterator[ShardRun]:
+    """The shard as the stage sees it. `fresh` has the receipts of the stages before."""
+    storage, stage = freshness.storage, call.definition
+    previous = read_receipt(storage, stage.name, shard)
+    tar = previous.files.get("tar") if previous else None
     with ExitStack() as resources:
         run = ShardRun(
             recipe=call.recipe,
             storage=storage,
-            plan=plan,
+            plan=call.plan,
             stage=stage.name,
-            shard=planned,
-            inputs={name: state.fresh[name] for name in needs},
-            previous=read_receipt(storage, stage.name, shard),
+            shard=call.plan.by_name[shard],
+            inputs={name: fresh[name] for name in call.pipeline.inputs[stage.name]},
+            previous=previous,
+            has_its_tar=lambda: tar is None or freshness.tar(shard, tar) is not None,
             force=call.force,
-            load=partial(call.model.load, plan.identity(stage.role)) if call.model else None,
+            load=partial(call.model.load, call.plan.identity(stage.role)) if call.model else None,
             decoders=call.decoders,
             advance=partial(call.listener.advanced, stage.name, shard),
             resources=resources,
         )
-        try:
-            _load_rows(call.pipeline, run)
-            outcome = stage.run(run)
-        except DamagedPart as damage:
-            # Its size and stamp may look right, so only its absence makes the next build replace it.
-            storage.remove(damage.path)
-            raise
-        receipt = _receipt(run, stage, outcome, freshness.expected(stage.name, shard, state.fresh), start)
-    write_receipt(storage, receipt)
-    return receipt
+        _load_rows(call.pipeline, run)
+        yield run
 
 
 def _load_rows(pipeline: Pipeline, run: ShardRun) -> None:
@@ -166,6 +180,7 @@ def _receipt(run: ShardRun, stage: Stage, outcome: Outcome, inputs: str, start: 
         counts[fault.reason] += 1
         if counts[fault.reason] <= _EXAMPLES:
             examples.append((key, str(fault.reason), fault.detail))
+    passing = sum(not fault.lasting for fault in rejects.values())
     return Receipt(
         stage=stage.name,
         shard=run.shard.name,
@@ -178,9 +193,14 @@ def _receipt(run: ShardRun, stage: Stage, outcome: Outcome, inputs: str, start: 
         encoded=outcome.encoded,
         rejected=dict(counts),
         examples=examples,
-        retry_after=None if all(fault.lasting for fault in rejects.values()) else run.plan.token,
+        retry_after=run.plan.token if passing or outcome.provisional else None,
         seconds=time.perf_counter() - start,
         timings=dict(run.timings),
         worker=f"{socket.gethostname()}:{os.getpid()}",
         facts=outcome.facts,
+        plan=run.plan.token,
+        passing=passing,
+        doubts_downloads=any(
+            is_doubtful(run.recipe, row, rejects[row.key].reason) for row in run.rows if row.key in rejects
+        ),
     )

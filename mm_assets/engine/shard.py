@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mm_assets.engine.documents import new_stem
+from mm_assets.engine.originals import Originals
 from mm_assets.engine.parts import Part
 from mm_assets.engine.plan import Plan, PlannedShard
 from mm_assets.engine.receipts import Receipt, folder_of
@@ -36,6 +37,8 @@ class Outcome:
     encoded: int = 0
     rejects: dict[str, BadSample] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
+    provisional: bool = False
+    """Its inputs were not those that the plan saw, so another plan has it run again."""
 
 
 @dataclass
@@ -50,6 +53,8 @@ class ShardRun:
     inputs: dict[str, Receipt]
     """Of all the stages that lead to this one, in their order."""
     previous: Receipt | None
+    has_its_tar: Callable[[], bool]
+    """Whether the tar is whole that the previous receipt's part points at, if it points at one."""
     force: bool
     load: Callable[[], Any] | None
     decoders: int | None
@@ -92,14 +97,25 @@ class ShardRun:
     def locator(self) -> Locator:
         return Locator(self.recipe)
 
-    def media(self, ref: MediaRef, downloads: StoredFile | None = None) -> Path | bytes:
-        """The user's own file, or the bytes that the table held or that the first stage downloaded."""
+    def media(self, ref: MediaRef, downloads: StoredFile | None = None) -> Path | bytes | BadSample:
+        """The user's own file, or the bytes that the table held or that the first stage downloaded.
+
+        An original that was let go is fetched again, and only that can fail.
+        """
         if not ref.typed:
             return self.open(self.shard.files["media"].path).only(ref.digest)[1]
         if path := self.locator.local_path(ref.typed):
             return path
         part = self.open(downloads.path) if downloads else self.part(next(iter(self.inputs)))
-        return part.only(source_fingerprint(self.recipe, ref))[1]
+        meta, data = part.only(source_fingerprint(self.recipe, ref))
+        return data if data or not meta["size"] else self._originals.fetch(ref)
+
+    @functools.cached_property
+    def _originals(self) -> Originals:
+        typed = (ref.typed for row in self.rows for ref in row.media if ref.typed)
+        originals = Originals(self.locator, [cell for cell in typed if not self.locator.local_path(cell)])
+        self.resources.callback(originals.close)
+        return originals
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:

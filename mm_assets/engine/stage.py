@@ -10,12 +10,13 @@ from typing import Any, Literal
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.models import Model
 from mm_assets.engine.checks import Check, Table
-from mm_assets.engine.parts import Directory
+from mm_assets.engine.lookup import Conditions
+from mm_assets.engine.parts import Directory, Slot
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.recovery import PublishedSample, Recovered
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
-from mm_assets.engine.store import Conditions
 from mm_assets.media.probe import Probe
 from mm_assets.recipe import Recipe
 from mm_assets.shards.sample import Sample
@@ -142,6 +143,10 @@ class Stage(ABC):
         """Sees the whole dataset before it is published, and raises `Unfit` if the shards do not go together."""
         return Contribution()
 
+    def warnings(self, receipts: Sequence[Receipt]) -> Iterable[str]:
+        """What a careful person would want to know of these shards before training on them, in sentences."""
+        return ()
+
     def report(self, storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> object:
         """Its section of the report, if it has one."""
         return None
@@ -152,6 +157,12 @@ class CachedStage(Stage):
 
     counts_as: Literal["texts", "media", "values"] | None = None
     """What a build's summary calls the results."""
+    is_packed = True
+    """The samples hold the results' data, which is read from the tar once that is published."""
+    afterwards: Literal["catalog", "work", "let go"] = "catalog"
+    """What publishing does with the part: moves it to the catalog, leaves it, or moves it without its data."""
+    recovers = False
+    """Whether it has a `recover`."""
 
     @abstractmethod
     def results(self, plan: Plan) -> Callable[[Row], list[str]]:
@@ -159,3 +170,11 @@ class CachedStage(Stage):
 
     def conditions(self) -> Conditions:
         return lambda meta: None
+
+    def accepts(self, slot: Slot, is_foreign: bool) -> bool:
+        """Whether a result with the right conditions will do. A foreign one is from another output."""
+        return True
+
+    def recover(self, sample: PublishedSample) -> Iterable[Recovered]:
+        """Its results in a sample of a version that the catalog does not list."""
+        return ()

@@ -25,14 +25,21 @@ Span = tuple[float, float | None] | None
 
 @dataclass(frozen=True)
 class Input:
-    content: Path | bytes
+    source: Path | bytes | BadSample
+    """A fault where the media could not be had."""
     digest: str
+
+    @property
+    def content(self) -> Path | bytes:
+        if isinstance(self.source, BadSample):
+            raise self.source
+        return self.source
 
     def confirm(self) -> None:
         """A result is stored under its media's digest, so it must not come from a file that has changed since."""
-        if isinstance(self.content, Path):
+        if isinstance(self.source, Path):
             try:
-                same = file_digest(self.content) == self.digest
+                same = file_digest(self.source) == self.digest
             except OSError:
                 same = False
             if not same:
@@ -41,7 +48,7 @@ class Input:
     def signature(self) -> str:
         """Changes when the file does, and costs less to learn than its digest."""
         try:
-            found = self.content.stat() if isinstance(self.content, Path) else None
+            found = self.source.stat() if isinstance(self.source, Path) else None
         except OSError:
             return "missing"
         return f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}" if found else ""
@@ -70,7 +77,11 @@ def _joined(function: Callable[[Any], Iterator[R]], settings: tuple[object, ...]
 
 def clips_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, Clip | BadSample]]:
     media, settings, grid, limits, spans = job
-    yield from decode(media.content, settings, grid, limits, spans)
+    try:
+        yield from decode(media.content, settings, grid, limits, spans)
+    except BadSample:
+        media.confirm()
+        raise
     media.confirm()
 
 
@@ -108,5 +119,6 @@ def checked(job: tuple[Input, Limits]) -> Iterator[Probe]:
     yield found
 
 
-def probed(job: tuple[Path | bytes, Limits]) -> Iterator[Probe]:
-    yield probe(*job)
+def probed(job: tuple[Path | bytes | BadSample, Limits]) -> Iterator[Probe]:
+    source, limits = job
+    yield probe(Input(source, "").content, limits)

@@ -20,11 +20,13 @@ from mm_assets.orchestration.driving import Driving, as_runner, driving_resource
 from mm_assets.orchestration.history import (
     COMPLETE,
     PLAN_VERSION,
+    WARNINGS,
     catch_up,
     out_of_date,
     register_shards,
     shard_evaluations,
     shard_materialization,
+    warnings_check,
 )
 from mm_assets.orchestration.metadata import dataset_metadata, plan_metadata
 from mm_assets.orchestration.names import Names
@@ -32,9 +34,14 @@ from mm_assets.orchestration.resources import encoder_keys, model_of, models_of
 from mm_assets.orchestration.runs import mark_run
 from mm_assets.planning.plan import Planned, make_plan
 from mm_assets.publishing.dataset import Incomplete, is_published, publish
+from mm_assets.publishing.record import published_warnings
 
 # No build waits longer for Dagster's history. The finishing sensor writes the rest.
 _HISTORY_SECONDS = 3
+
+
+class PlanConfig(dg.Config):
+    retry: bool = Field(False, description="Try again every row that was set aside as faulty, and fetch its URL again.")
 
 
 class StageConfig(dg.Config):
@@ -61,9 +68,10 @@ def _plan_asset(pipeline: Pipeline, command: Driving | None) -> dg.AssetsDefinit
         deps=[dg.AssetKey(list(pipeline.recipe.source.asset))] if pipeline.recipe.source.asset else [],
         required_resource_keys=set(encoder_keys(pipeline).values()),
     )
-    def plan(context: dg.AssetExecutionContext) -> dg.MaterializeResult[Any]:
+    def plan(context: dg.AssetExecutionContext, config: PlanConfig) -> dg.MaterializeResult[Any]:
         mark_run(context, pipeline.recipe)
-        planned = make_plan(pipeline, models_of(pipeline, partial(getattr, context.resources)))
+        retry = config.retry or bool(command and command.retry)
+        planned = make_plan(pipeline, models_of(pipeline, partial(getattr, context.resources)), retry)
         _adopt_plan(context, pipeline, planned)
         if command:
             command.planned = planned
@@ -164,6 +172,7 @@ def _dataset_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
         asset=key,
         description="Every shard matches the plan, every row is accounted for, and few enough are faulty.",
     )
+    warnings = dg.AssetCheckSpec(WARNINGS, asset=key, description="There is nothing to know before training on it.")
     spec = dg.AssetSpec(
         key,
         description="Checks that every shard matches the plan, then publishes a version.",
@@ -172,11 +181,12 @@ def _dataset_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
         skippable=True,
     )
 
-    @dg.multi_asset(name=names.of("dataset"), specs=[spec], check_specs=[complete], can_subset=True)
+    @dg.multi_asset(name=names.of("dataset"), specs=[spec], check_specs=[complete, warnings], can_subset=True)
     def dataset(context: dg.AssetExecutionContext) -> Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]:
         mark_run(context, pipeline.recipe)
-        for result in _publish(context, pipeline) if key in context.selected_asset_keys else [_check_dataset(pipeline)]:
-            if isinstance(result, dg.MaterializeResult) or context.selected_asset_check_keys:
+        selected = {check.name for check in context.selected_asset_check_keys}
+        for result in _publish(context, pipeline) if key in context.selected_asset_keys else _check_dataset(pipeline):
+            if isinstance(result, dg.MaterializeResult) or result.check_name in selected:
                 yield result
 
     return dataset
@@ -186,24 +196,33 @@ def _publish(
     context: dg.AssetExecutionContext, pipeline: Pipeline
 ) -> Iterator[dg.MaterializeResult[Any] | dg.AssetCheckResult]:
     try:
-        published = publish(pipeline, output_of(pipeline.recipe))
+        published = publish(pipeline, output_of(pipeline.recipe), context.run.run_id)
     except Incomplete as waiting:
         context.log.info(str(waiting))
-        yield dg.AssetCheckResult(passed=False, severity=dg.AssetCheckSeverity.WARN, description=str(waiting))
+        yield _unpublished(str(waiting))
     except Unfit as refusal:
         why = {"why": dg.MetadataValue.text(str(refusal))}
-        yield dg.AssetCheckResult(passed=False, description="Nothing was published.", metadata=why)
+        yield dg.AssetCheckResult(check_name=COMPLETE, passed=False, description="Nothing was published.", metadata=why)
         raise
     else:
         key, version = Names(pipeline.recipe).asset("dataset"), dg.DataVersion(published.manifest.fingerprint)
         yield dg.MaterializeResult(asset_key=key, metadata=dataset_metadata(published), data_version=version)
-        yield dg.AssetCheckResult(passed=True, metadata={"rows": published.manifest.rows})
+        yield from _published(published.manifest.rows, published.warnings)
 
 
-def _check_dataset(pipeline: Pipeline) -> dg.AssetCheckResult:
+def _check_dataset(pipeline: Pipeline) -> Iterator[dg.AssetCheckResult]:
     storage = output_of(pipeline.recipe)
     plan = require_plan(storage)
     if is_published(pipeline, storage, plan, Freshness(storage, pipeline, plan).states()):
-        return dg.AssetCheckResult(passed=True, metadata={"rows": plan.rows})
-    description = "The latest plan is not published."
-    return dg.AssetCheckResult(passed=False, severity=dg.AssetCheckSeverity.WARN, description=description)
+        yield from _published(plan.rows, published_warnings(storage))
+    else:
+        yield _unpublished("The latest plan is not published.")
+
+
+def _published(rows: int, warnings: list[str]) -> Iterator[dg.AssetCheckResult]:
+    yield dg.AssetCheckResult(check_name=COMPLETE, passed=True, metadata={"rows": rows})
+    yield dg.AssetCheckResult(check_name=WARNINGS, **warnings_check(warnings))
+
+
+def _unpublished(why: str) -> dg.AssetCheckResult:
+    return dg.AssetCheckResult(check_name=COMPLETE, passed=False, severity=dg.AssetCheckSeverity.WARN, description=why)

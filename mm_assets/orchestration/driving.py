@@ -29,6 +29,7 @@ class Driving:
     planned: Planned | None = None
     driver: Driver | None = None
     overlaps: bool = True
+    retry: bool = False
 
     def for_step(self, context: dg.AssetExecutionContext, pipeline: Pipeline) -> Driver:
         if self.driver and self.planned:

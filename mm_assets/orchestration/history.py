@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from time import monotonic
+from typing import Any
 
 import dagster as dg
 
 from mm_assets.engine.checks import Verdict
-from mm_assets.engine.freshness import ShardState, version_manifest
+from mm_assets.engine.freshness import ShardState
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.running import output_of
+from mm_assets.engine.versions import version_manifest
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.checks import UP_TO_DATE, checks_of, evaluation
-from mm_assets.orchestration.metadata import dataset_metadata, shard_metadata
+from mm_assets.orchestration.metadata import as_metadata, dataset_metadata, shard_metadata
 from mm_assets.orchestration.names import Names
 from mm_assets.publishing.dataset import Published, is_published
+from mm_assets.publishing.record import published_warnings
 from mm_assets.recipe import Recipe
+from mm_assets.words import counted
 
 PLAN_VERSION = "plan"
 """Were it the plan's own, Dagster would call every shard stale. `shard_up_to_date` says which ones really are."""
-COMPLETE = "dataset_complete"
+COMPLETE, WARNINGS = "dataset_complete", "dataset_warnings"
 
 States = Mapping[str, ShardState]
 Events = Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]
@@ -57,6 +61,16 @@ def shard_evaluations(
         if selected is None or dg.AssetCheckKey(asset, check.name) in selected:
             judged = evaluation(pipeline, plan, receipt.stage, receipt.shard, check, check.judge(receipt))
             yield internals.on_latest(instance, judged)
+
+
+def warnings_check(warnings: list[str]) -> dict[str, Any]:
+    """The fields of that check's result. The sentences may quote a user's text, so they are no Markdown."""
+    return {
+        "passed": not warnings,
+        "severity": dg.AssetCheckSeverity.WARN,
+        "description": f"{counted(len(warnings), 'warning')} to read before training." if warnings else "No warnings.",
+        "metadata": as_metadata({f"warning {number}": warning for number, warning in enumerate(warnings, 1)}),
+    }
 
 
 def out_of_date(
@@ -136,3 +150,5 @@ def _dataset_events(instance: dg.DagsterInstance, pipeline: Pipeline) -> Events:
     inputs = {names.asset(pipeline.last): manifest.fingerprint}
     yield internals.materialization(asset, None, metadata, manifest.fingerprint, inputs, since=packed.storage_id)
     yield internals.on_latest(instance, dg.AssetCheckEvaluation(asset, COMPLETE, True, {"rows": manifest.rows}))
+    warned = dg.AssetCheckEvaluation(asset, WARNINGS, **warnings_check(published_warnings(storage)))
+    yield internals.on_latest(instance, warned)

@@ -48,6 +48,8 @@ def plan_metadata(planned: Planned) -> dict[str, Any]:
     rejected, size = sum(plan.rejected.values()), sum(file.size for file in plan.stored_files())
     shown = _counts(plan.rows, plan.rows - rejected - due, 0, rejected, size, planned.seconds)
     shown |= {"shards": len(plan.shards), "shards_out_of_date": len(pending), "token": plan.token}
+    if plan.reading.dropped:
+        shown["dropped_by_transform"] = plan.reading.dropped
     if pending:
         reasons = [(name, ", ".join(stale), next(iter(stale.values()))) for name, stale in pending.items()]
         shown["out_of_date"] = Table(("shard", "assets", "why"), reasons[:_TABLE_ROWS])

@@ -10,9 +10,9 @@ import numpy as np
 import numpy.typing as npt
 
 from mm_assets.engine.documents import read_table
-from mm_assets.engine.freshness import version_manifest
 from mm_assets.engine.plan import Plan, read_array
 from mm_assets.engine.receipts import read_receipt
+from mm_assets.engine.versions import version_manifest
 from mm_assets.errors import DatasetError
 from mm_assets.fingerprints import hash64
 from mm_assets.planning.scanning import Scan

@@ -19,7 +19,17 @@ from mm_assets.storage import confirmed
 from mm_assets.words import counted
 
 # The encoders are compared by identity; the others shape no sample.
-_NOT_SHAPING = ("text_encoder", "video_encoder", "output", "watch", "schedule", "retention", "compute")
+_NOT_SHAPING = (
+    "text_encoder",
+    "video_encoder",
+    "output",
+    "watch",
+    "schedule",
+    "retention",
+    "compute",
+    "reuse",
+    "max_removed",
+)
 
 
 def describe_changes(draft: Draft, pending: Pending, new_media: npt.NDArray[np.uint64]) -> list[str]:

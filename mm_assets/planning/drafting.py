@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import os
 import secrets
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +17,9 @@ import numpy as np
 import numpy.typing as npt
 
 from mm_assets.encoders.identity import Identity
+from mm_assets.engine.catalog import CATALOG
 from mm_assets.engine.documents import across, new_stem, write_document, write_table
-from mm_assets.engine.freshness import version_manifest
+from mm_assets.engine.lookup import ResultIndex
 from mm_assets.engine.parts import Entry, Part, PartWriter
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import (
@@ -32,21 +35,23 @@ from mm_assets.engine.plan import (
 )
 from mm_assets.engine.rows import Row, load_rows, write_rows
 from mm_assets.engine.stage import CachedStage
-from mm_assets.engine.store import ResultIndex
+from mm_assets.engine.versions import kept_manifests, version_numbers
 from mm_assets.fingerprints import fingerprint
 from mm_assets.media.geometry import check_settings
 from mm_assets.planning.assignment import assign, last_assignment
+from mm_assets.planning.exclusions import Exclusions, read_exclusions
 from mm_assets.planning.scanning import EXAMPLES, Scan
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import CAPTION_KEYS, FILTER_KEYS
 from mm_assets.shards.columns import REJECTS
 from mm_assets.sources.rows import source_signature
-from mm_assets.storage import Storage, StoredFile, confirmed
+from mm_assets.storage import Storage, StoredFile, confirmed, open_storage
 
 _SOURCE_KEYS = (
     *("path", "root", "media", "caption", "key", "keep", "hint", "start", "end"),
     *("transform", "asset", "immutable", "limit", "encoding", "delimiter"),
 )
+_CHANGED_WHILE_READ = "The source changed while it was read. Build again once it is written."
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Draft:
         held: dict[str, bytes] = {}
         if scan and scan.examples:
             rows = [scan.row(number) for number in scan.examples]
-            held = dict(pair for number in scan.examples for pair in scan.embedded(number))
+            held = dict(_embedded(self.storage, scan, scan.examples))
         else:
             # Shards are shuffled, so the first rows of one are a fair sample.
             rows = self.rows(shard.name, EXAMPLES)
@@ -83,22 +88,33 @@ class Draft:
 
 
 @contextmanager
-def drafting(pipeline: Pipeline, storage: Storage, models: Models, dry: bool = False) -> Iterator[Draft]:
+def drafting(
+    pipeline: Pipeline, storage: Storage, models: Models, dry: bool = False, retry: bool = False
+) -> Iterator[Draft]:
     """Read the source and work out the plan. A `dry` draft touches no file of the output, and cannot be stored."""
     recipe, previous = pipeline.recipe, read_plan(storage)
     identities = identify(recipe, storage, models, previous)
-    source = _source_fingerprint(recipe)
+    exclusions = read_exclusions(recipe)
+    source = _source_fingerprint(recipe, exclusions)
 
     def completed(plan: Plan) -> Plan:
         plan = replace(plan, token=secrets.token_hex(8), name=recipe.name, models=identities, recipe=recipe.public())
         settings = {stage.name: fingerprint(stage.settings(plan)) for stage in pipeline}
-        return replace(plan, settings=settings, schema_version=SCHEMA_VERSION)
+        return replace(plan, settings=settings, retry=retry, schema_version=SCHEMA_VERSION)
 
-    if previous and source and previous.source == source and _untouched(storage, previous.stored_files()):
+    is_known = previous and previous.reading.state and source and previous.source == source
+    if previous and is_known and _untouched(storage, previous.stored_files()):
         yield Draft(storage, pipeline, completed(previous), previous, None, {})
         return
     with tempfile.TemporaryFile(dir=None if dry else storage.scratch()) as spill:
-        scan = Scan(recipe, spill, keep_bytes=not dry)
+        scan = Scan(recipe, spill, not dry, _stored_media(storage, previous), exclusions)
+        reading = scan.reading
+        if (
+            source
+            and os.path.isfile(recipe.resolve(recipe.source.path))
+            and source != _source_fingerprint(recipe, exclusions)
+        ):
+            source, reading = None, replace(reading, warnings=[*reading.warnings, _CHANGED_WHILE_READ])
         size = recipe.samples_per_shard
         members = assign(scan, recipe.validation, size, last_assignment(storage, pipeline.first, previous, size))
         listing, rejected = hashlib.sha256(), Counter[str]()
@@ -127,25 +143,27 @@ def drafting(pipeline: Pipeline, storage: Storage, models: Models, dry: bool = F
             files=_still_whole(storage, previous.files) if previous and same_listing else {},
             caches={},
             source_types=scan.source_types,
+            reading=reading,
         )
         yield Draft(storage, pipeline, completed(plan), previous, scan, members)
 
 
-def store_plan(draft: Draft) -> Plan:
+def store_plan(draft: Draft, has_work: bool) -> Plan:
     """Write what the draft lacks, then the plan itself. The caller holds the plan's lock."""
     storage, plan, scan = draft.storage, draft.plan, draft.scan
     if scan is not None:
         shards = [shard if shard.files else _write_shard(draft, scan, shard) for shard in plan.shards]
         plan = replace(plan, shards=shards, files=plan.files or _write_listing(draft, scan))
-    plan = replace(plan, caches=_caches(draft, plan))
+    plan = _with_caches(draft, plan, has_work)
     write_document(storage, PLAN_PATH, plan)
     return plan
 
 
 def identify(recipe: Recipe, storage: Storage, models: Models, previous: Plan | None) -> dict[str, dict[str, Any]]:
-    # A hub model stays at the commit of the first build, which the manifest still knows if `work/` is lost.
-    manifest = None if previous else version_manifest(storage, storage.current())
-    known: Mapping[str, dict[str, Any]] = previous.models if previous else manifest.models if manifest else {}
+    # A hub model stays at the commit of the first build. A manifest knows it if `work/` is lost, or was another's.
+    outputs = (open_storage(root) if root else storage for root in ("", *recipe.reused_outputs))
+    published = (manifest.models for output in outputs for _, manifest in kept_manifests(output))
+    known: Mapping[str, dict[str, Any]] = previous.models if previous else next(published, {})
     identities = {}
     for role, model in models.items():
         identity = model.identify(Identity.from_json(known[role]) if role in known else None)
@@ -155,7 +173,7 @@ def identify(recipe: Recipe, storage: Storage, models: Models, previous: Plan | 
     return identities
 
 
-def _source_fingerprint(recipe: Recipe) -> str | None:
+def _source_fingerprint(recipe: Recipe, exclusions: Exclusions) -> str | None:
     # A transform may read anything, and a web server need not say when a file changed.
     if recipe.source.transform or recipe.source.path.startswith(("http://", "https://")):
         return None
@@ -165,7 +183,34 @@ def _source_fingerprint(recipe: Recipe) -> str | None:
         "captions": recipe.captions.listed(*CAPTION_KEYS),
     }
     made = [{name: column.needs for name, column in recipe.columns.items()}] if recipe.columns else []
-    return fingerprint(source_signature(recipe), reading, recipe.limits.caption_characters, *made)
+    left_out = exclusions.digest, sorted(exclusions.forgotten)
+    return fingerprint(source_signature(recipe), reading, recipe.limits.caption_characters, left_out, *made)
+
+
+def _stored_media(storage: Storage, plan: Plan | None) -> ResultIndex:
+    """The media of the table's own that the last plan has copied."""
+    files = [shard.files["media"] for shard in plan.shards if "media" in shard.files] if plan else []
+    whole = across(storage, lambda file: confirmed(storage, file), files)
+    return ResultIndex.of_parts(storage, [file.path for file in whole if file])
+
+
+def _embedded(storage: Storage, scan: Scan, numbers: Iterable[int]) -> Iterator[tuple[str, bytes]]:
+    with ExitStack() as opened:
+
+        @functools.lru_cache(maxsize=1)
+        def part(path: str) -> Part:
+            opened.close()
+            return opened.enter_context(Part(storage, path))
+
+        pairs = (pair for number in numbers for pair in scan.embedded(number))
+        stored: list[tuple[str, str]] = []
+        for digest, content in pairs:
+            if content is None:
+                stored.append((str(scan.stored.first(digest)), digest))
+            else:
+                yield digest, content
+        for path, digest in sorted(stored):
+            yield digest, part(path).only(digest)[1]
 
 
 def _untouched(storage: Storage, files: list[StoredFile]) -> bool:
@@ -190,10 +235,9 @@ def _write_shard(draft: Draft, scan: Scan, shard: PlannedShard) -> PlannedShard:
     files = {"rows": write_rows(draft.storage, f"{stem}.parquet", rows)}
     if any(not ref.typed for row in rows for ref in row.media):
         with PartWriter(draft.storage, f"{stem}.arrow") as writer:
-            for number in draft.members[shard.name].tolist():
-                for digest, content in scan.embedded(number):
-                    if digest not in writer.directory:
-                        writer.add(Entry(digest, data=content))
+            for digest, content in _embedded(draft.storage, scan, draft.members[shard.name].tolist()):
+                if digest not in writer.directory:
+                    writer.add(Entry(digest, data=content, sha256=digest))
             files["media"] = writer.finish()
     return replace(shard, files=files)
 
@@ -213,9 +257,19 @@ def _write_listing(draft: Draft, scan: Scan) -> dict[str, StoredFile]:
     }
 
 
-def standing_caches(storage: Storage, plan: Plan, previous: Plan | None) -> dict[str, CacheIndex] | None:
-    """The previous plan's indexes of old parts, if it asked for the same work and they are whole."""
-    if previous is None or previous.work != plan.work:
+def _surveyed(storage: Storage, recipe: Recipe) -> str:
+    """Changes when a version comes or goes, here or in an output that is reused."""
+    others = [(root, version_numbers(open_storage(root))) for root in recipe.reused_outputs]
+    return fingerprint(version_numbers(storage), storage.names(CATALOG), others)
+
+
+def standing_caches(draft: Draft) -> dict[str, CacheIndex] | None:
+    """The previous plan's indexes of old parts, if it asked for the same work of the same versions."""
+    storage, previous = draft.storage, draft.previous
+    if previous is None or (previous.work, previous.surveyed) != (
+        draft.plan.work,
+        _surveyed(storage, draft.pipeline.recipe),
+    ):
         return None
     files = {stage: index.file for stage, index in previous.caches.items() if index.file}
     whole = _still_whole(storage, files)
@@ -224,12 +278,14 @@ def standing_caches(storage: Storage, plan: Plan, previous: Plan | None) -> dict
     )
 
 
-def _caches(draft: Draft, plan: Plan) -> dict[str, CacheIndex]:
-    storage, caches = draft.storage, {}
-    if (standing := standing_caches(storage, plan, draft.previous)) is not None:
-        return standing
-    for stage in draft.pipeline:
-        if isinstance(stage, CachedStage) and (index := ResultIndex.survey(storage, stage.name)).parts:
-            file = write_array(storage, f"{new_stem(PLAN_FOLDER)}.{stage.name}.npy", index.table)
-            caches[stage.name] = CacheIndex(index.parts, file)
-    return caches
+def _with_caches(draft: Draft, plan: Plan, has_work: bool) -> Plan:
+    storage, pipeline, caches = draft.storage, draft.pipeline, standing_caches(draft)
+    if caches is None and not has_work:
+        return replace(plan, caches={}, surveyed="")
+    if caches is None:
+        caches = {}
+        for stage in (stage for stage in pipeline if isinstance(stage, CachedStage)):
+            if (index := ResultIndex.survey(storage, stage, stage.name == pipeline.first)).parts:
+                file = write_array(storage, f"{new_stem(PLAN_FOLDER)}.{stage.name}.npy", index.table)
+                caches[stage.name] = CacheIndex(index.parts, file)
+    return replace(plan, caches=caches, surveyed=_surveyed(storage, pipeline.recipe))

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
+from mm_assets.engine.lookup import ResultIndex, find_results, own_parts, part_path
 from mm_assets.engine.parts import Directory
 from mm_assets.engine.receipts import read_receipt
 from mm_assets.engine.rows import rows_digest
 from mm_assets.engine.stage import CachedStage, DryRun, Stage
-from mm_assets.engine.store import ResultIndex, find_results, own_parts, part_path, stamps
 from mm_assets.planning.drafting import Draft, standing_caches
 
 
@@ -53,21 +53,21 @@ class Forecaster:
         return ShardForecast(to_make, new_media, same_rows, same_parts)
 
     def _built_before(self) -> bool:
-        return bool(self.draft.previous or self._index(self.draft.pipeline.first).parts)
+        stages = (stage for stage in self.draft.pipeline if isinstance(stage, CachedStage))
+        return bool(self.draft.previous or any(self._index(stage).parts for stage in stages))
 
-    def _index(self, stage: str) -> ResultIndex:
-        if stage not in self._indexes:
-            storage = self.draft.storage
-            standing = standing_caches(storage, self.draft.plan, self.draft.previous)
-            self._indexes[stage] = (
-                ResultIndex.survey(storage, stage)
+    def _index(self, stage: CachedStage) -> ResultIndex:
+        if stage.name not in self._indexes:
+            storage, standing = self.draft.storage, standing_caches(self.draft)
+            self._indexes[stage.name] = (
+                ResultIndex.survey(storage, stage, stage.name == self.draft.pipeline.first)
                 if standing is None
-                else ResultIndex.load(storage, standing.get(stage))
+                else ResultIndex.load(storage, standing.get(stage.name))
             )
-        return self._indexes[stage]
+        return self._indexes[stage.name]
 
     def _find(self, stage: Stage, shard: str, wanted: Iterable[str]) -> dict[str, Directory]:
         assert isinstance(stage, CachedStage)
-        storage, stamp = self.draft.storage, stamps(stage.recipe, stage.conditions())
+        storage = self.draft.storage
         own = own_parts(storage, stage.name, shard, read_receipt(storage, stage.name, shard))
-        return find_results(storage, wanted, own, lambda: self._index(stage.name), stamp)
+        return find_results(storage, stage, wanted, own, lambda: self._index(stage))

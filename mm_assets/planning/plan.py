@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from mm_assets.engine.cleaning import discarding_damage
 from mm_assets.engine.freshness import Freshness, Pending, ShardState, pending_in
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_LOCK, Plan
@@ -12,6 +13,9 @@ from mm_assets.engine.running import output_of
 from mm_assets.planning.disk_space import require_room
 from mm_assets.planning.drafting import drafting, store_plan
 from mm_assets.planning.refusals import require_own_output
+from mm_assets.publishing.forgetting import finish_forgetting
+from mm_assets.publishing.mending import distrust_damaged_tars
+from mm_assets.publishing.record import changed_versions
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,17 @@ class Planned:
         return pending_in(self.states)
 
 
-def make_plan(pipeline: Pipeline, models: Models) -> Planned:
-    """Read the source and store the plan, unless the build that it asks for cannot fit on the disk."""
+def make_plan(pipeline: Pipeline, models: Models, retry: bool = False) -> Planned:
+    """Read the source and store the plan, unless the build that it asks for cannot fit on the disk.
+
+    With `retry`, the plan has every row tried again that was set aside as faulty.
+    """
     start, storage = time.perf_counter(), output_of(pipeline.recipe)
     require_own_output(pipeline)
-    with storage.lock(PLAN_LOCK), drafting(pipeline, storage, models) as draft:
-        states = Freshness(storage, pipeline, draft.plan, restamp=True).states()
-        require_room(draft, states)
-        return Planned(store_plan(draft), states, time.perf_counter() - start)
+    with storage.lock(PLAN_LOCK), discarding_damage(storage):
+        finish_forgetting(pipeline, storage)
+        distrust_damaged_tars(storage, changed_versions(storage))
+        with drafting(pipeline, storage, models, retry=retry) as draft:
+            states = Freshness(storage, pipeline, draft.plan, restamp=True).states()
+            require_room(draft, states)
+            return Planned(store_plan(draft, bool(pending_in(states))), states, time.perf_counter() - start)

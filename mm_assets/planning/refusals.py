@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from mm_assets.encoders.models import VideoModel
 from mm_assets.engine.cleaning import FILE_NAME, SHARD_NAME
-from mm_assets.engine.freshness import version_manifest, version_numbers
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_PATH, read_plan
 from mm_assets.engine.running import output_of
+from mm_assets.engine.versions import version_manifest, version_numbers
 from mm_assets.errors import RecipeError
 from mm_assets.planning.drafting import identify
 from mm_assets.recipe.folders import check_output

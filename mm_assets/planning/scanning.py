@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import json
@@ -13,15 +14,20 @@ from typing import IO, Any
 import numpy as np
 import numpy.typing as npt
 
+from mm_assets.engine.lookup import ResultIndex
+from mm_assets.engine.plan import Reading
 from mm_assets.engine.rows import MediaRef, Row
 from mm_assets.fingerprints import hash64
+from mm_assets.planning.exclusions import Exclusions
 from mm_assets.recipe import Recipe
-from mm_assets.sources.columns import ColumnTypes
+from mm_assets.report.excerpts import excerpt
+from mm_assets.sources.columns import ColumnTypes, StrayTexts
 from mm_assets.sources.filters import column_fault, length_fault
 from mm_assets.sources.keys import Hashes, media_name, naming, repeated_key
 from mm_assets.sources.locator import Locator
-from mm_assets.sources.rows import read_rows
+from mm_assets.sources.rows import TransformTally, read_rows
 from mm_assets.urls import is_url
+from mm_assets.words import counted, some
 
 EXAMPLES = 24
 """Rows from which sizes are estimated."""
@@ -41,8 +47,11 @@ class Scan:
     contents: Hashes
     usable: npt.NDArray[np.bool_]
 
-    def __init__(self, recipe: Recipe, spill: IO[bytes], keep_bytes: bool) -> None:
-        self._recipe, self._spill = recipe, spill
+    def __init__(
+        self, recipe: Recipe, spill: IO[bytes], keep_bytes: bool, stored: ResultIndex, out: Exclusions
+    ) -> None:
+        """The table's own media is spilled only with `keep_bytes`, and only if the last plan has not `stored` it."""
+        self._recipe, self._spill, self.stored = recipe, spill, stored
         self.several_captions = len(recipe.source.caption_columns) > 1
         self.watches_files = False
         self.fetches = is_url(recipe.source.root or recipe.source.path)
@@ -51,13 +60,17 @@ class Scan:
         self.examples: list[int] = []
         """The first rows that hold their own media. Their bytes are kept even without `keep_bytes`."""
         self._first_use: dict[int, int] = {}
+        self._excluded: dict[int, str] = {}
+        self._tally, self._strays, self._digest = TransformTally(), StrayTexts(), hashlib.sha256()
         self._read(keep_bytes)
+        named = self._named_like(out)
         self._repeated = np.zeros(len(self.ids), np.bool_)
         if recipe.source.key is None and recipe.has_captions:
             self._repeated[_repeats(self.ids)] = True
             for number in np.flatnonzero(self._repeated):
                 self.ids[number] = hash64(self.row(int(number)).key)
         self._mark_duplicates()
+        self.reading = self._reading(out, self._exclude(out, named))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -71,18 +84,22 @@ class Scan:
             name = repeated_key(name, texts, span, [ref.name for ref in refs[1:]])
         return Row(name, refs, texts, columns, tuple(span) if span else None, conversation)
 
-    def embedded(self, number: int) -> Iterator[tuple[str, bytes]]:
-        """The digest and content of the row's media that the table itself holds."""
+    def embedded(self, number: int) -> Iterator[tuple[str, bytes | None]]:
+        """The digest and content of the row's media that the table itself holds. None is for what is `stored`."""
         position = self._offsets[number] + self._lengths[number]
         for _, _, digest, *size in self._record(number)[1]:
-            if size:
+            if size and self.stored.first(digest):
+                yield digest, None
+            elif size:
                 yield digest, os.pread(self._spill.fileno(), size[0], position)
                 position += size[0]
 
     def rejects(self) -> Iterator[dict[str, Any]]:
         """The rows that get no shard, in order."""
         for number in map(int, np.flatnonzero(~self.usable)):
-            if number in self._first_use:
+            if number in self._excluded:
+                fault = ("excluded", self._excluded[number])
+            elif number in self._first_use:
                 fault = ("duplicate_key", f"Row {self._first_use[number]} has the same key.")
             else:
                 fault = self._record(number)[-1]
@@ -101,7 +118,7 @@ class Scan:
         bounds = {name: bounds for name, bounds in recipe.filters.columns.items() if name not in made}
         ids, groups, files, contents, usable = array("Q"), array("Q"), array("Q"), array("Q"), array("B")
         self._offsets, self._lengths, position = array("Q"), array("I"), 0
-        for row in itertools.islice(itertools.chain.from_iterable(read_rows(recipe)), source.limit):
+        for row in itertools.islice(itertools.chain.from_iterable(read_rows(recipe, self._tally)), source.limit):
             fault = row.fault or length_fault(row.texts, recipe.limits) or column_fault(row.columns, bounds)
             media = [self._reference(cell, locator, look=not fault and not source.immutable) for cell in row.media]
             names = [media_name(ref[0], ref[2]) for ref in media]
@@ -112,7 +129,8 @@ class Scan:
                 texts, verdict = row.texts, None
                 self.several_captions |= len(texts) > 1
             if row.columns and not row.fault:
-                types.observe({name: row.columns.get(name) for name in (*kept, *needed)})
+                types.observe(typed := {name: row.columns.get(name) for name in (*kept, *needed)})
+                self._strays.observe(typed)
                 fillable.observe({name: row.columns.get(name) for name in made})
             record = _encode([named.key, media, texts, row.columns, row.span, row.conversation, verdict]).encode()
             ids.append(hash64(named.key))
@@ -121,6 +139,7 @@ class Scan:
                 files.append(hash64("".join(names[:1])))
             contents.append(hash64(record))
             usable.append(not fault)
+            self._digest.update(functools.reduce(lambda text, ref: text.replace(ref[1].encode(), b""), media, record))
             self._offsets.append(position)
             self._lengths.append(len(record))
             position += self._spill.write(record)
@@ -131,7 +150,8 @@ class Scan:
                     self.examples.append(len(ids) - 1)
                 elif not keep_bytes:
                     continue
-                position += sum(map(self._spill.write, embedded))
+                held = ((cell, ref) for cell, ref in zip(row.media, media, strict=True) if isinstance(cell, bytes))
+                position += sum(self._spill.write(cell) for cell, ref in held if not self.stored.first(ref[2]))
         self._spill.flush()
         self.ids, self.groups, self.files, self.contents = (
             np.frombuffer(values, np.uint64) for values in (ids, groups, files, contents)
@@ -149,6 +169,40 @@ class Scan:
         self.watches_files |= bool(signature)
         self.fetches = self.fetches or is_url(cell)
         return [cell, signature, ""]
+
+    def _named_like(self, out: Exclusions) -> npt.NDArray[np.intp]:
+        """The rows that may be excluded. Call it while a default key that repeats still has the hash of its file."""
+        names = {name for key in out.keys for name in (key, key.rpartition("#")[0])}
+        return np.flatnonzero(np.isin(self.ids, np.fromiter(map(hash64, names), np.uint64)))
+
+    def _exclude(self, out: Exclusions, numbers: npt.NDArray[np.intp]) -> set[str]:
+        """Returns the keys that were found. A row stays out when other rows begin or cease to share its file."""
+        found, keys = set(), out.keys
+        for number in map(int, numbers):
+            row, name = self.row(number), self._record(number)[0]
+            repeated = repeated_key(name, row.texts, row.span, [ref.name for ref in row.media[1:]])
+            if matches := keys.intersection((row.key, name, repeated)):
+                self._excluded[number], self.usable[number] = min(map(out.detail, matches)), False
+                found |= matches
+        return found
+
+    def _reading(self, out: Exclusions, found: set[str]) -> Reading:
+        warnings = [
+            f"The column `{name}` is text in every row, since among its numbers it has {excerpt(cell, 60)!r}. "
+            "Mend or empty such cells."
+            for name, cell in self._strays.found().items()
+        ]
+        matched = {out.lines[key] for key in found.intersection(out.lines)}
+        unmatched = [excerpt(line) for line in dict.fromkeys(out.lines.values()) if line not in matched]
+        if unmatched and not self._recipe.source.limit:
+            warnings.append(
+                f"No row has the key of {counted(len(unmatched), 'line')} of the exclude file: {some(unmatched)}. "
+                "Correct or remove those lines."
+            )
+        digests = {"rows": self._digest.hexdigest(), "transform": self._tally.digest, "exclude": out.digest}
+        state = hashlib.sha256(self.contents.tobytes() + out.digest.encode()).hexdigest()
+        dropped = max(self._tally.given - self._tally.returned, 0)
+        return Reading({name: digest for name, digest in digests.items() if digest}, state, dropped, warnings)
 
     def _mark_duplicates(self) -> None:
         """Equal hashes only point at the rows whose keys have to be compared."""

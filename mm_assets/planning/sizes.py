@@ -10,7 +10,7 @@ from pathlib import Path
 from mm_assets.encoders.identity import Identity
 from mm_assets.engine.freshness import ShardState
 from mm_assets.engine.pipeline import Pipeline
-from mm_assets.engine.stage import Example, ExampleMedia
+from mm_assets.engine.stage import CachedStage, Example, ExampleMedia, Stage
 from mm_assets.media.jobs import probed
 from mm_assets.media.pool import shared_pool
 from mm_assets.media.probe import Probe
@@ -24,18 +24,35 @@ Cells = tuple[Sequence[str], Sequence[str | bytes]]
 # What stands in for media that cannot be looked at before it is downloaded.
 _PICTURE, _PICTURE_BYTES = Probe(1024, 768, None, "jpg"), 250_000
 _VIDEO, _VIDEO_BYTES = Probe(1280, 720, 10.0, "mp4"), 5_000_000
-_RECORD_BYTES = 700
+_RECORD_BYTES, _CATALOGUED_BYTES = 700, 200
 
 
 def bytes_per_row(draft: Draft, states: Mapping[str, ShardState]) -> dict[str, float]:
     plan, measured = draft.plan, {}
     for stage in draft.pipeline.stages:
-        built = [(state.fresh[stage].bytes, name) for name, state in states.items() if stage in state.fresh]
+        built = [
+            (state.fresh[stage].bytes + state.fresh[stage].published_bytes, name)
+            for name, state in states.items()
+            if stage in state.fresh
+        ]
         if built:
             measured[stage] = sum(size for size, _ in built) / sum(plan.by_name[name].rows for _, name in built)
     if len(measured) == len(draft.pipeline.stages) or not plan.shards:
         return measured
     return estimate(draft.pipeline, draft.examples(), {role: plan.identity(role) for role in plan.models}) | measured
+
+
+def lasting_bytes(pipeline: Pipeline, rates: Mapping[str, float]) -> dict[str, float]:
+    """`rates` as they are after publishing, when only the tars have what the samples hold."""
+
+    def shrinks(stage: Stage) -> bool:
+        return isinstance(stage, CachedStage) and {"catalog": stage.is_packed, "work": False}.get(
+            stage.afterwards, True
+        )
+
+    return {
+        name: min(rate, _CATALOGUED_BYTES) if shrinks(pipeline.stages[name]) else rate for name, rate in rates.items()
+    }
 
 
 def estimate(pipeline: Pipeline, rows: Sequence[Cells], models: Mapping[str, Identity]) -> dict[str, float]:

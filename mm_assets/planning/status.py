@@ -17,8 +17,10 @@ from mm_assets.planning.disk_space import plan_bytes, rewritten_stages, stage_by
 from mm_assets.planning.drafting import drafting
 from mm_assets.planning.forecast import Forecaster
 from mm_assets.planning.refusals import require_own_output
-from mm_assets.planning.sizes import bytes_per_row
+from mm_assets.planning.sizes import bytes_per_row, lasting_bytes
 from mm_assets.publishing.dataset import is_published
+from mm_assets.publishing.record import published_warnings
+from mm_assets.publishing.warnings import foreseen_warnings
 from mm_assets.recipe import RecipeLike, as_recipe
 from mm_assets.stages import graph
 
@@ -30,9 +32,9 @@ class Status:
     texts_to_encode: int
     media_to_encode: int
     estimated_bytes: int
-    """The dataset and `work/`, once built."""
+    """The new version, with its part of the catalog and `work/`, once published."""
     bytes_to_write: int
-    """Old files stay until the new version is published, so this much has to be free."""
+    """This much has to be free: until publishing, a new result is both in its part and in its tar."""
     free_bytes: int | None
     up_to_date: bool
     reasons: list[str]
@@ -41,6 +43,8 @@ class Status:
     """Values, for each of the recipe's columns."""
     at_most: bool = False
     """The counts are upper bounds: values that are not computed yet may drop rows, or turn out as they were."""
+    warnings: list[str] = field(default_factory=list)
+    """Those of the current version if that is up to date, and otherwise those that can be known before a build."""
 
 
 def status(recipe: RecipeLike, models: Models | None = None) -> Status:
@@ -68,7 +72,7 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
             shards=len(plan.shards),
             texts_to_encode=sum(to_make[name] for name in pipeline.counted_as("texts")),
             media_to_encode=sum(to_make[name] for name in pipeline.counted_as("media")),
-            estimated_bytes=built + planned + stage_bytes(plan, pending, rates),
+            estimated_bytes=built + planned + stage_bytes(plan, pending, lasting_bytes(pipeline, rates)),
             bytes_to_write=plan_bytes(draft) + stage_bytes(plan, rewritten, rates),
             free_bytes=storage.free_bytes(),
             up_to_date=up_to_date,
@@ -76,4 +80,5 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
             pending=pending,
             to_compute=to_compute,
             at_most=any(to_compute.values()),
+            warnings=published_warnings(storage) if up_to_date else foreseen_warnings(pipeline, storage, plan, states),
         )

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from mm_assets.engine.documents import across
+from mm_assets.engine.documents import across, read_batches
 from mm_assets.engine.freshness import Freshness, ShardState
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan, read_array
 from mm_assets.engine.receipts import read_rejects
 from mm_assets.engine.running import output_of
-from mm_assets.errors import Unfit
+from mm_assets.errors import CHOSEN, Unfit
 from mm_assets.fingerprints import hash64
 from mm_assets.recipe import Recipe
 from mm_assets.shards.columns import REJECTS
@@ -26,8 +25,7 @@ from mm_assets.storage import Storage
 def gather_rejects(storage: Storage, plan: Plan, states: Mapping[str, ShardState]) -> pa.Table:
     """Every row that is not packed, once, under the first reason that it met, in the source's order."""
     batches = [pa.RecordBatch.from_pylist([], REJECTS)]
-    with storage.open(plan.files["rejects"].path) as stream:
-        batches += pq.ParquetFile(stream).iter_batches()
+    batches += read_batches(storage, plan.files["rejects"])
     places = read_array(storage, plan.files["places"])
     ids = places["id"].copy()
     for state in states.values():
@@ -52,8 +50,8 @@ def beyond_max_rejected(pipeline: Pipeline, plan: Plan, stage: str) -> bool:
     for state in across(storage, lambda shard: freshness.state(shard, until=stage), plan.by_name):
         for name in {*pipeline.inputs[stage], stage}.intersection(state.fresh):
             counts.update(state.fresh[name].rejected)
-    faulty = counts.total() - counts["filtered"]
-    return faulty / max(plan.rows - counts["filtered"], 1) > pipeline.recipe.max_rejected
+    chosen = sum(counts[reason] for reason in CHOSEN)
+    return (counts.total() - chosen) / max(plan.rows - chosen, 1) > pipeline.recipe.max_rejected
 
 
 def require_fit(recipe: Recipe, plan: Plan, kept: int, rejects: pa.Table) -> None:
@@ -66,7 +64,7 @@ def require_fit(recipe: Recipe, plan: Plan, kept: int, rejects: pa.Table) -> Non
     for reject in each_reject(rejects):
         counts[reject.reason] += 1
         examples.setdefault(reject.reason, reject)
-    faulty = len(rejects) - counts["filtered"]
+    faulty = len(rejects) - sum(counts[reason] for reason in CHOSEN)
     if kept and faulty / (kept + faulty) <= recipe.max_rejected:
         return
     if kept:

@@ -2,35 +2,43 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import pyarrow as pa
-
-from mm_assets.engine.cleaning import remove_unused_parts
-from mm_assets.engine.documents import across, read_document, write_document
-from mm_assets.engine.freshness import Freshness, ShardState, pending_in, version_manifest, version_numbers
+from mm_assets.engine.catalog import listing_path, remove_unlisted
+from mm_assets.engine.cleaning import discarding_damage, remove_unused_parts
+from mm_assets.engine.documents import across
+from mm_assets.engine.freshness import Freshness, ShardState, pending_in
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import PLAN_LOCK, Plan, require_plan
-from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.running import planned_alike
-from mm_assets.engine.stage import Contribution
-from mm_assets.errors import BuildError
+from mm_assets.engine.versions import version_manifest
+from mm_assets.errors import BuildError, Unfit
 from mm_assets.fingerprints import fingerprint
-from mm_assets.publishing.accounting import each_reject, gather_rejects, require_fit
-from mm_assets.publishing.versions import HISTORY, expired_versions, mend_versions, remove_old_versions
+from mm_assets.publishing.cataloguing import catalogue, is_catalogued, keep_originals, shard_inputs
+from mm_assets.publishing.content import Content, built_content, with_content
+from mm_assets.publishing.forgotten import read_forgotten
+from mm_assets.publishing.mending import mend_versions, unmended_warnings
+from mm_assets.publishing.record import Record, changed_versions, read_record, version_folders, write_record
+from mm_assets.publishing.rollback import ROLLBACK, standing_rollback, write_rollback
+from mm_assets.publishing.versions import HISTORY, expired_versions, remove_old_versions, write_pin
+from mm_assets.publishing.warnings import (
+    is_takeover,
+    plan_warnings,
+    removal_refusal,
+    removal_warning,
+    rollback_warning,
+    rows_removed,
+    split_warnings,
+    takeover_warning,
+)
 from mm_assets.recipe import Recipe
-from mm_assets.report.page import REPORT, write_report
+from mm_assets.report.page import REPORT
 from mm_assets.shards.manifest import MANIFEST, Manifest
-from mm_assets.shards.version import write_version
-from mm_assets.shards.writing import WrittenShard
-from mm_assets.storage import Stat, Storage, sha256_of
-
-_RECEIPT = "work/dataset/receipt.json"
-_MENDING = "work/mending"
+from mm_assets.shards.provenance import read_provenance
+from mm_assets.storage import Storage
+from mm_assets.words import some
 
 States = Mapping[str, ShardState]
 
@@ -39,175 +47,112 @@ class Incomplete(BuildError):
     """Some shards do not match the plan yet."""
 
     def __init__(self, shards: list[str]) -> None:
-        more = f" and {len(shards) - 5:,} more" if len(shards) > 5 else ""
-        super().__init__(f"Not published yet: {', '.join(shards[:5])}{more} must be built first.")
+        super().__init__(f"Not published yet: {some(shards)} must be built first.")
 
 
 @dataclass(frozen=True)
 class Published:
     manifest: Manifest
+    """Of the current version."""
     path: str
     seconds: float
-
-
-@dataclass(frozen=True)
-class _DatasetReceipt:
-    fingerprint: str
-    version: int
-    content: str
-    """The version's own fingerprint, which outlives its manifest here."""
-    files: dict[str, Stat | None]
+    warnings: list[str] = field(default_factory=list)
 
 
 def is_published(pipeline: Pipeline, storage: Storage, plan: Plan, states: States) -> bool:
     """Whether `publish` would have nothing to do."""
-    receipt = read_document(storage, _RECEIPT, _DatasetReceipt)
-    if receipt is None or pending_in(states) or storage.current() != receipt.version:
+    record = read_record(storage)
+    if record is None or pending_in(states) or storage.current() != record.current:
         return False
-    recipe, packed = pipeline.recipe, _receipts(states, pipeline.last)
+    recipe, packed = pipeline.recipe, (state.fresh[pipeline.last] for state in states.values())
     return (
-        receipt.fingerprint == _inputs(recipe, plan, states)
-        and all(shard.files["tar"].path.startswith("versions/") for shard in packed if shard.rows)
-        and all(storage.stat(path) == stat for path, stat in receipt.files.items())
+        record.fingerprint == _inputs(recipe, plan, states)
+        and all(shard.files["tar"].path.startswith(f"versions/{record.version}/") for shard in packed if shard.rows)
+        and all(is_catalogued(pipeline, state) for state in states.values())
+        and all(storage.stat(path) == stat for path, stat in record.files.items())
+        and not changed_versions(storage)
         and not expired_versions(storage, recipe.retention)
     )
 
 
-def publish(pipeline: Pipeline, storage: Storage) -> Published:
+def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> Published:
     """Make the built shards the current version. Raises `Incomplete` or `Unfit`, and then changes nothing."""
     start, recipe = time.perf_counter(), pipeline.recipe
-    with storage.lock(PLAN_LOCK):
+    with storage.lock(PLAN_LOCK), discarding_damage(storage):
         plan = require_plan(storage)
-        if not planned_alike(pipeline, plan, pipeline.last):
+        if (
+            plan.withdrawn
+            or read_forgotten(storage).unfinished is not None
+            or not planned_alike(pipeline, plan, pipeline.last)
+        ):
             raise Incomplete(["plan"])
-        states = Freshness(storage, pipeline, plan).states()
+        freshness = Freshness(storage, pipeline, plan)
+        states = freshness.states()
         if behind := list(pending_in(states)):
             raise Incomplete(behind)
-        rejects, packed = gather_rejects(storage, plan, states), _receipts(states, pipeline.last)
-        require_fit(recipe, plan, sum(receipt.rows for receipt in packed), rejects)
-        added = [stage.conclude(storage, plan, _receipts(states, stage.name)) for stage in pipeline]
-        shards = [_written_shard(receipt) for receipt in packed if receipt.rows]
-        content = _Content(pipeline, storage, plan, states, shards, rejects, added)
+        content, before = (
+            built_content(pipeline, storage, plan, states, run_id),
+            version_manifest(storage, storage.current()),
+        )
+        rollback = standing_rollback(storage, plan, content.fingerprint)
+        replaced = before if before and before.fingerprint != content.fingerprint else None
+        succession = _succession(content, replaced) if replaced and not rollback else []
 
-        before = storage.current()
-        mend_versions(storage, shards)
-        manifest = _with_content(content, before)
-        if before != manifest.version:
-            storage.set_current(manifest.version)
+        inputs = {f"{shard}.tar": shard_inputs(freshness, state) for shard, state in states.items()}
+        mended = mend_versions(storage, content.shards, inputs)
+        manifest = with_content(content, succession)
+        catalogue(freshness, states, content.shards, manifest)
+        if replaced and not rollback:
+            keep_originals(storage, pipeline.first, replaced, manifest)
+            if is_takeover(recipe, replaced):
+                write_pin(storage, replaced.version)
+        current = rollback.version if rollback else manifest.version
+        write_rollback(storage, rollback)
+        if storage.current() != current:
+            storage.set_current(current)
 
-        folder = f"versions/{manifest.version}"
         remove_unused_parts(storage, plan, {shard.sha256 for shard in manifest.shards})
         remove_old_versions(storage, recipe.retention)
-        paths = [HISTORY, *(f"{folder}/{name}" for name in (*manifest.files, MANIFEST, REPORT))]
-        files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
-        inputs = _inputs(recipe, plan, states)
-        write_document(storage, _RECEIPT, _DatasetReceipt(inputs, manifest.version, manifest.fingerprint, files))
-    return Published(manifest, storage.url(folder), time.perf_counter() - start)
+        remove_unlisted(storage)
+        shown = version_manifest(storage, current) or manifest
+        warnings = [*([rollback_warning(rollback)] if rollback else []), *_lasting_warnings(storage, shown)]
+        warnings += [*content.warnings, *mended, *unmended_warnings(storage)]
+        _record(content, manifest, current, warnings)
+    return Published(shown, storage.url(f"versions/{current}"), time.perf_counter() - start, warnings)
 
 
-def _receipts(states: States, stage: str) -> list[Receipt]:
-    return [state.fresh[stage] for state in states.values()]
+def _succession(content: Content, before: Manifest) -> list[str]:
+    """The warnings on replacing `before`. Raises `Unfit` if too many of its rows would go."""
+    recipe, removed = content.pipeline.recipe, rows_removed(content.storage, before, content.shards, content.rejects)
+    takeover = takeover_warning(recipe, before)
+    if refusal := removal_refusal(recipe, before, removed):
+        whose = f" That version is another recipe's, `{before.name}`: check `output`." if takeover else ""
+        raise Unfit(f"Nothing was published: {refusal}{whose}")
+    return list(filter(None, (takeover, removal_warning(before, removed))))
 
 
-def _written_shard(receipt: Receipt) -> WrittenShard:
-    name, split, files = f"{receipt.shard}.tar", receipt.shard.partition("-")[0], receipt.files
-    return WrittenShard(name, split, receipt.facts["samples"], receipt.rows, files["tar"], files["idx"], files["index"])
+def _lasting_warnings(storage: Storage, manifest: Manifest) -> list[str]:
+    folder = f"versions/{manifest.version}"
+    provenance = read_provenance(storage, folder)
+    return provenance.warnings if provenance else list(split_warnings(storage, folder, manifest))
+
+
+def _record(content: Content, manifest: Manifest, current: int, warnings: list[str]) -> None:
+    storage, folder = content.storage, f"versions/{manifest.version}"
+    paths = [HISTORY, ROLLBACK, listing_path(manifest.fingerprint)]
+    paths += [f"{folder}/{name}" for name in (*manifest.files, MANIFEST, REPORT)]
+    files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
+    inputs, folders = _inputs(content.pipeline.recipe, content.plan, content.states), version_folders(storage)
+    write_record(storage, Record(inputs, manifest.version, manifest.fingerprint, files, current, folders, warnings))
 
 
 def _inputs(recipe: Recipe, plan: Plan, states: States) -> str:
     receipts = [
-        (receipt.digest, receipt.files["rejects"].sha256 if receipt.rejected else None)
+        (receipt.digest, receipt.files["rejects"].sha256 if receipt.rejected else None, receipt.retry_after is None)
         for state in states.values()
         for receipt in state.fresh.values()
     ]
     # Where the plan's files have been made anew, the old ones have to be removed.
     paths = [file.path for files in (plan.files, *(shard.files for shard in plan.shards)) for file in files.values()]
-    return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts, paths)
-
-
-@dataclass(frozen=True)
-class _Content:
-    """All that goes into a version."""
-
-    pipeline: Pipeline
-    storage: Storage
-    plan: Plan
-    states: States
-    shards: list[WrittenShard]
-    rejects: pa.Table
-    added: list[Contribution]
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        plan, listed = self.plan, hashlib.sha256()
-        for reject in each_reject(self.rejects):
-            listed.update(fingerprint(reject.key, reject.row, reject.reason, reject.detail).encode())
-        models = {role: model.fingerprint for added in self.added for role, model in added.models.items()}
-        unpacked = [added.unpacked for added in self.added if added.unpacked]
-        tars = [(shard.name, shard.tar.sha256, shard.index.sha256) for shard in self.shards]
-        return fingerprint(plan.name, plan.task, plan.rows, models, tars, listed.hexdigest(), *unpacked)
-
-    def write(self, folder: str, version: int, old: Manifest | None = None) -> Manifest:
-        """`old` is the manifest of the version whose lost files are to be written again as they were."""
-        storage, recipe, states = self.storage, self.pipeline.recipe, self.states
-        manifest = write_version(
-            storage,
-            folder,
-            version=version,
-            fingerprint=self.fingerprint,
-            recipe=old.recipe if old else recipe.public(),
-            layout=recipe.stored_layout,
-            models={role: model.public() for added in self.added for role, model in added.models.items()},
-            shards=self.shards,
-            rejects=each_reject(self.rejects),
-            rows=self.plan.rows,
-            tensors={name: dtype for added in self.added for name, dtype in added.tensors.items()},
-            files={name: content for added in self.added for name, content in added.files().items()},
-        )
-        packed = _receipts(states, self.pipeline.last)
-        sections = [stage.report(storage, _receipts(states, stage.name), packed) for stage in self.pipeline]
-        previous = max((number for number in version_numbers(storage) if number < version), default=None)
-        write_report(storage, folder, manifest, sections, previous)
-        return manifest
-
-
-def _with_content(content: _Content, current: int | None) -> Manifest:
-    """A whole version that holds `content`: the latest, mended if need be, or else a new one."""
-    storage, receipt = content.storage, read_document(content.storage, _RECEIPT, _DatasetReceipt)
-    last = next((n for n in version_numbers(storage)[::-1] if n == current or version_manifest(storage, n)), 0)
-    manifest = version_manifest(storage, last)
-    receipt = receipt if receipt and receipt.version == last else None
-    held = manifest.fingerprint if manifest else receipt.content if receipt else None
-    # The same content is there already if nothing changed, or if a build died just before it switched `current`.
-    if held == content.fingerprint and (whole := _mended(content, last, manifest, receipt)):
-        return whole
-    version = max(last, current or 0) + 1
-    with storage.staging(f"versions/{version}") as folder:
-        return content.write(folder, version)
-
-
-def _mended(content: _Content, version: int, old: Manifest | None, receipt: _DatasetReceipt | None) -> Manifest | None:
-    """Put back a version's lost files, so that its readers can go on. None if they would not be the same files."""
-    storage, folder = content.storage, f"versions/{version}"
-
-    def is_whole(name: str, digest: str) -> bool:
-        return storage.stat(f"{folder}/{name}") is not None and sha256_of(storage, f"{folder}/{name}") == digest
-
-    report, recorded = storage.stat(f"{folder}/{REPORT}"), receipt and receipt.files.get(f"{folder}/{REPORT}")
-    has_report = report is not None and (not recorded or recorded.size == report.size)
-    damaged = [name for name, digest in old.files.items() if not is_whole(name, digest)] if old else []
-    if old and has_report and not damaged:
-        return old
-    storage.remove(_MENDING)
-    try:
-        new = content.write(_MENDING, version, old)
-        if old is None:
-            rewritten = [shard.name for shard in content.shards if not shard.tar.path.startswith(f"{folder}/")]
-            damaged = [*rewritten, *(name for name in new.files if not is_whole(name, new.files[name])), MANIFEST]
-        elif any(new.files.get(name) != old.files[name] for name in damaged):
-            return None
-        for name in damaged if has_report or not storage.stat(f"{_MENDING}/{REPORT}") else [REPORT, *damaged]:
-            storage.link(f"{_MENDING}/{name}", f"{folder}/{name}")
-    finally:
-        storage.remove(_MENDING)
-    return old or new
+    said = plan_warnings(recipe, plan)
+    return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts, paths, said)

@@ -1,19 +1,17 @@
-"""The published versions: which stay, which are pinned, and mending those that share a damaged tar."""
+"""The published versions: which stay, and which are pinned."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mm_assets.engine.documents import read_document, write_document
-from mm_assets.engine.freshness import version_manifest, version_numbers
 from mm_assets.engine.plan import PLAN_LOCK
+from mm_assets.engine.versions import version_manifest, version_numbers
 from mm_assets.errors import DatasetError
 from mm_assets.recipe.model import Retention
 from mm_assets.shards.dataset import Dataset
-from mm_assets.shards.writing import WrittenShard
-from mm_assets.storage import Storage, confirmed, open_storage
+from mm_assets.storage import Storage, open_storage
 
 HISTORY = "work/dataset/superseded.json"
 _DAY = 24 * 3600
@@ -47,38 +45,30 @@ def remove_old_versions(storage: Storage, retention: Retention) -> None:
         storage.remove(f"versions/{number}")
 
 
-def mend_versions(storage: Storage, shards: Sequence[WrittenShard]) -> None:
-    """Put a rewritten tar and its offsets into each version that lists the same bytes and has lost them.
-
-    Versions share a tar through hard links, so one that is cut short is so in all, also under a running trainer.
-    """
-    rewritten = {shard.tar.sha256: shard for shard in shards if not shard.tar.path.startswith("versions/")}
-    for number in version_numbers(storage) if rewritten else ():
-        manifest = version_manifest(storage, number)
-        for entry in manifest.shards if manifest else ():
-            if shard := rewritten.get(entry.sha256):
-                for file, name in ((shard.tar, entry.name), (shard.idx, f"{entry.name}.idx")):
-                    if not confirmed(storage, replace(file, path=f"versions/{number}/{name}")):
-                        storage.link(file.path, f"versions/{number}/{name}")
-
-
 def pinned_versions(storage: Storage) -> list[int]:
     return [int(name) for name in storage.names("pins") if name.isdecimal()]
+
+
+def output_holding(dataset: Dataset) -> Storage:
+    root = dataset.path.removesuffix(f"/versions/{dataset.manifest.version}")
+    if root == dataset.path:
+        raise DatasetError(f"{dataset.path} is a copy outside a build's output, so no build will remove or replace it.")
+    return open_storage(root)
+
+
+def write_pin(storage: Storage, version: int) -> None:
+    storage.write(f"pins/{version}", b"Builds keep this version. `mm-assets unpin` lets it go.\n")
 
 
 def set_pinned(path: str, pinned: bool = True) -> Dataset:
     """No build removes a version while it is pinned."""
     dataset = Dataset(path)
-    version = dataset.manifest.version
-    root = dataset.path.removesuffix(f"/versions/{version}")
-    if root == dataset.path:
-        raise DatasetError(f"{dataset.path} is a copy outside a build's output, so no build will remove it.")
-    storage = open_storage(root)
+    storage, version = output_holding(dataset), dataset.manifest.version
     with storage.lock(PLAN_LOCK):
         if not pinned:
             storage.remove(f"pins/{version}")
         elif version_manifest(storage, version) is None:
             raise DatasetError(f"{dataset.path} has just been removed. Pin a later version.")
         else:
-            storage.write(f"pins/{version}", b"Builds keep this version. `mm-assets unpin` lets it go.\n")
+            write_pin(storage, version)
     return dataset

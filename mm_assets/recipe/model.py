@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import string
 from datetime import datetime
 from pathlib import Path
@@ -341,6 +342,14 @@ class Recipe(Section):
                 "source": self.source.model_copy(update={"limit": rows}),
             }
         )
+
+    @property
+    def reused_outputs(self) -> list[str]:
+        """Where results are taken from: the outputs that `reuse` names, and the recipe's own trial."""
+        own = self.resolve(self.output).rstrip("/")
+        others = (self.resolve(path).rstrip("/") for path in self.reuse)
+        roots = (re.sub(r"/(current|versions/\d+)$", "", path) for path in others)
+        return [root for root in dict.fromkeys((*roots, f"{own}-trial")) if root != own]
 
     def resolve(self, path: str) -> str:
         """A URL as it is; any other path made absolute."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,13 @@ from mm_assets.engine.parts import DamagedPart, Part
 from mm_assets.engine.receipts import Receipt
 from mm_assets.fingerprints import fingerprint
 from mm_assets.report.gallery import TYPICAL, WORST, Card, Channels, Gallery
+from mm_assets.report.keys import rows_with
 from mm_assets.report.previews import DECODER_FAILED, listed_previews, round_trips, small_thumbnails, why_undecoded
 from mm_assets.report.round_trips import RoundTrip, warning
+from mm_assets.report.tables import Table
+from mm_assets.shards.version import INDEX
 from mm_assets.storage import Storage
-from mm_assets.words import counted
+from mm_assets.words import counted, some
 
 _PICTURES = {"source": "source", "decoded": "decoded", "channels": "latent channels"}
 
@@ -45,6 +49,19 @@ def round_trip_verdict(receipt: Receipt) -> Verdict:
             "largest_colour_error": max(trip.colour_error for trip in trips),
         },
     )
+
+
+def latent_warnings(receipts: Sequence[Receipt]) -> Iterator[str]:
+    previews = {preview["name"]: preview for receipt in receipts for preview in listed_previews(receipt)}
+    if fault := warning(round_trips(preview for preview in previews.values() if not preview["suspect"])):
+        yield f"The latents do not decode to their sources. {fault}"
+    tiled = {receipt.shard: receipt.facts.get("tiled_in_all", receipt.facts.get("tiled", 0)) for receipt in receipts}
+    if shards := [shard for shard, count in tiled.items() if count]:
+        yield (
+            f"Encoded in tiles, for lack of memory: {counted(sum(tiled.values()), 'sample')} in {some(shards)}. "
+            "A tiled latent is near the whole one, not equal to it. With more memory, materialize those shards with "
+            "`force: true`."
+        )
 
 
 def latent_thumbnails(storage: Storage, receipt: Receipt) -> list[list[str]]:
@@ -79,6 +96,30 @@ def latent_gallery(storage: Storage, receipts: Sequence[Receipt], packed: Sequen
     )
 
 
+def catalogued_gallery(storage: Storage, folder: str, parts: Iterable[str]) -> Gallery:
+    """For a version whose receipts are gone: the first previews that its parts of the catalog have."""
+    previews: dict[str, Mapping[str, Any]] = {}
+    for path in parts:
+        if len(previews) >= TYPICAL:
+            break
+        with suppress(DamagedPart), Part(storage, path) as part:
+            metas = ((name, part.slots(name)[0].meta) for name in part.fingerprints())
+            previews |= {
+                fingerprint(name, meta["conditions"]): meta["preview"] for name, meta in metas if "preview" in meta
+            }
+    index = Table(storage, f"{folder}/{INDEX}")
+    found = (
+        (rows_with(index, "media_fingerprint", name), preview) for name, preview in islice(previews.items(), TYPICAL)
+    )
+    cards = [_card(rows[0], preview) for rows, preview in found if rows]
+    return Gallery(cards, trips=[card.trip for card in cards if card.trip])
+
+
+def _card(row: Mapping[str, Any], preview: Mapping[str, Any]) -> Card:
+    pictures = [(label, preview[kind]) for kind, label in _PICTURES.items() if kind in preview]
+    return Card(row, pictures, RoundTrip(**preview["trip"]) if "trip" in preview else None)
+
+
 def _cards(
     storage: Storage, shards: Mapping[str, tuple[Receipt, Receipt]], chosen: Sequence[Listed]
 ) -> dict[str, Card]:
@@ -92,8 +133,7 @@ def _cards(
             for name in (preview["name"] for its_shard, preview in chosen if its_shard == shard):
                 meta = part.require(name)[0].meta
                 if (preview := meta.get("preview")) and (row := rows.get(fingerprint(name, meta["conditions"]))):
-                    pictures = [(label, preview[kind]) for kind, label in _PICTURES.items() if kind in preview]
-                    cards[name] = Card(row, pictures, RoundTrip(**preview["trip"]) if "trip" in preview else None)
+                    cards[name] = _card(row, preview)
         return cards
 
     found = across(storage, cards_of, {shard for shard, _ in chosen})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 from mm_assets.errors import DatasetError, UsageError
@@ -13,6 +14,7 @@ from mm_assets.report.tables import Table
 from mm_assets.shards.columns import INDEX_TYPES
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import DiffusionSample, read_diffusion, read_more_tensors
+from mm_assets.shards.provenance import read_provenance
 from mm_assets.shards.tensors import bfloat16_to_floats, dtype_name
 from mm_assets.shards.version import INDEX, REJECTS_FILE
 from mm_assets.urls import public_url
@@ -25,6 +27,7 @@ _OF_SAMPLE = ("clip", "member", "offset", "size", "width", "height", "num_frames
 
 def summary(dataset: Dataset) -> Data:
     manifest, storage = dataset.manifest, dataset.storage
+    provenance = read_provenance(storage)
     groups = set_aside(manifest, Table(storage, REJECTS_FILE))
     return {name: getattr(manifest, name) for name in (*_TOTALS, "truncated", "longest_sequence", "splits")} | {
         "shards": len(manifest.shards),
@@ -32,6 +35,7 @@ def summary(dataset: Dataset) -> Data:
         "models": _models(dataset),
         "tensors": manifest.tensors,
         "set_aside": [vars(group) for group in groups],
+        "provenance": provenance and {name: value for name, value in asdict(provenance).items() if name != "inputs"},
         "path": dataset.path,
         "report": storage.url(REPORT) if storage.stat(REPORT) else None,
     }

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import Plan
 from mm_assets.engine.progress import Listener
 from mm_assets.engine.receipts import Receipt
 from mm_assets.shards.dataset import Dataset
@@ -57,6 +58,10 @@ class BuildResult:
     """Samples that this build encoded in tiles, for lack of memory."""
     computed: dict[str, int] = field(default_factory=dict)
     """Values that this build made, for each of the recipe's columns."""
+    warnings: list[str] = field(default_factory=list)
+    """What to know before training on the version, in sentences. Empty when all is well."""
+    dropped_by_transform: int = 0
+    """Rows that `source.transform` did not return. They are not among the `rows`."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -129,7 +134,7 @@ class Tally(Listener):
         slowest = max(self._stages, key=lambda name: self._stages[name].waits().get(longest, 0.0))
         return _ADVICE[longest].format(stage=slowest, remedy=self._stages[slowest].remedy)
 
-    def result(self, storage: Storage, seconds: float) -> BuildResult:
+    def result(self, storage: Storage, seconds: float, plan: Plan, warnings: list[str]) -> BuildResult:
         dataset = Dataset(storage.url(f"versions/{storage.current()}"))
         manifest = dataset.manifest
         return BuildResult(
@@ -148,6 +153,8 @@ class Tally(Listener):
             time={activity: round(spent, 3) for activity, spent in self.time().items()},
             encoder_busy=self.encoder_busy(),
             advice=self.advice(),
+            warnings=warnings,
+            dropped_by_transform=plan.reading.dropped,
             **self.work(),
         )
 

@@ -53,7 +53,7 @@ class Manifest(BaseModel):
     """Latent tokens at patches of 2×2×1; 0 for the other tasks."""
     shards: list[ShardEntry]
     files: dict[FileName, str]
-    """SHA-256 of every other file but the report."""
+    """SHA-256 of every other file but the report and the provenance."""
     extra: dict[str, Any] = {}
 
     @model_validator(mode="before")
@@ -86,6 +86,10 @@ class Manifest(BaseModel):
         for shard in self.shards:
             counts[shard.split] = counts.get(shard.split, 0) + shard.samples
         return counts
+
+
+def write_manifest(storage: Storage, folder: str, manifest: Manifest) -> None:
+    storage.write(f"{folder}/{MANIFEST}", manifest.model_dump_json(indent=1).encode() + b"\n")
 
 
 def read_manifest(storage: Storage, folder: str = "") -> Manifest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
@@ -20,7 +20,7 @@ from mm_assets.errors import BuildError
 from mm_assets.recipe.model import Layout
 from mm_assets.shards.card import dataset_card
 from mm_assets.shards.columns import COMMON_TYPES, LATENT_TYPES, REJECTS
-from mm_assets.shards.manifest import MANIFEST, Manifest, ShardEntry
+from mm_assets.shards.manifest import Manifest, ShardEntry, write_manifest
 from mm_assets.shards.tar import sample_files
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, recording, store
@@ -71,16 +71,20 @@ def write_version(
     rows: int,
     tensors: Mapping[str, str],
     files: Mapping[str, bytes],
+    in_place: Container[str] = (),
+    before_manifest: Callable[[Manifest], object] = id,
 ) -> Manifest:
     """Fill the staging `folder`, the manifest last.
 
     `recipe` is in its public form. `tensors` has the dtype of each of a sample's tensors. `files` are further small
     files, such as `EMPTY_PROMPT`.
-    Shards without samples are left out, because Energon and `datasets` fail on them.
+    Shards without samples are left out, because Energon and `datasets` fail on them. Tars that are `in_place`
+    are listed and not linked. `before_manifest` may add files that the manifest does not list.
     """
     shards = sorted((shard for shard in shards if shard.samples), key=lambda shard: (len(shard.name), shard.name))
     shards.sort(key=lambda shard: shard.split)
-    sources = {shard.name: shard.tar for shard in shards} | {f"{shard.name}.idx": shard.idx for shard in shards}
+    linked = [shard for shard in shards if shard.name not in in_place]
+    sources = {shard.name: shard.tar for shard in linked} | {f"{shard.name}.idx": shard.idx for shard in linked}
     # On object storage each link is a request.
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: storage.link(sources[name].path, f"{folder}/{name}"), sources))
@@ -125,7 +129,8 @@ def write_version(
     small |= files
     digests |= {name: store(storage, f"{folder}/{name}", content).sha256 for name, content in small.items()}
     manifest = manifest.model_copy(update={"files": dict(sorted(digests.items()))})
-    storage.write(f"{folder}/{MANIFEST}", manifest.model_dump_json(indent=1).encode() + b"\n")
+    before_manifest(manifest)
+    write_manifest(storage, folder, manifest)
     return manifest
 
 

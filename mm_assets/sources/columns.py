@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,26 @@ class ColumnTypes:
         """
         seen = {name: kinds - {None} for name, kinds in self._seen.items()}
         return {name: "float" if kinds == {"int"} else _widest(kinds) for name, kinds in seen.items() if kinds}
+
+
+class StrayTexts:
+    """Finds the columns of numbers that a few cells, such as `#DIV/0!`, turn into text."""
+
+    def __init__(self) -> None:
+        self._lead: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def observe(self, columns: Mapping[str, Any]) -> None:
+        for name, value in columns.items():
+            if as_number(value) is not None:
+                self._lead[name] += 1
+            elif _kind(value) is not None:
+                self._lead[name] -= 1
+                self._first.setdefault(name, str(value))
+
+    def found(self) -> dict[str, str]:
+        """The first such cell of each."""
+        return {name: cell for name, cell in self._first.items() if self._lead[name] > 0}
 
 
 def _kind(value: Any) -> str | None:

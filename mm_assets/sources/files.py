@@ -68,7 +68,8 @@ def is_http(text: str) -> bool:
 
 
 def stat_signature(stat: os.stat_result) -> str:
-    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    """Two files that one loop wrote can agree in all but the inode."""
+    return f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}:{stat.st_ino}"
 
 
 def file_signature(path: str | os.PathLike[str]) -> str:

@@ -13,13 +13,14 @@ from mm_assets.encoders.column import ColumnFunction, ColumnModel
 from mm_assets.encoders.results import placement
 from mm_assets.engine.checks import Check, all_finite
 from mm_assets.engine.frames import FrameRequest, frames_for
+from mm_assets.engine.lookup import Conditions, within_pixel_limit
 from mm_assets.engine.parts import Entry, Slot, fault_in, refusal
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.rows import Row, StoredArray
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Contribution, DryRun, Filler, Preview, Stage
-from mm_assets.engine.store import Conditions, update_part, within_pixel_limit
+from mm_assets.engine.store import update_part
 from mm_assets.engine.values import Reader, described_array, value_entry, why_dropped, with_value
 from mm_assets.errors import BadSample, BuildError, RecipeError
 from mm_assets.fingerprints import fingerprint
@@ -53,6 +54,7 @@ class MadeColumn(CachedStage):
         self._bounds = {name: recipe.filters.columns[name]} if name in recipe.filters.columns else {}
         # A column with the name of one of the sample's own fields can only be a caption, and is stored as that.
         self._stored = self._column.store and name not in taken_names(recipe)
+        self.is_packed = self._stored
         self._completes_captions = [other for other in order if other in recipe.made_captions][-1:] == [name]
 
         requests = {other: FrameRequest(column.frames, column.short_side) for other, column in recipe.columns.items()}
@@ -113,7 +115,7 @@ class MadeColumn(CachedStage):
         # The values of rows that an earlier column drops are kept, for when its bound is moved back.
         spare = (name for row in run.set_aside for name in names_of(row))
         used: dict[str, str] = {}
-        results = update_part(run, self.conditions(), wanted, lambda missing: self._compute(run, missing, used), spare)
+        results = update_part(run, self, wanted, lambda missing: self._compute(run, missing, used), spare)
         slots = {name: results.directory[name][0] for name in wanted if not results.fault(name)}
         types = {
             slot.meta["type"]: f"the row {wanted[name].key!r}" for name, slot in slots.items() if "type" in slot.meta

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from mm_assets.engine.lookup import Conditions, within_pixel_limit
 from mm_assets.engine.parts import Entry, refusal
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.rows import MediaRef, Row
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Example, Filler, Size
-from mm_assets.engine.store import Conditions, update_part, within_pixel_limit
+from mm_assets.engine.store import update_part
 from mm_assets.errors import BadSample, BuildError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.media.jobs import CHANGED, Input, checked
@@ -42,7 +43,7 @@ class Conversations(CachedStage):
 
     def run(self, run: ShardRun) -> Outcome:
         wanted = {name: ref for row in run.rows for name, ref in zip(_fingerprints(row), row.media, strict=True)}
-        results = update_part(run, self.conditions(), wanted, lambda missing: _check(run, missing))
+        results = update_part(run, self, wanted, lambda missing: _check(run, missing))
         outcome = results.outcome(run.rows, _fingerprints)
         rejects = dict(outcome.rejects)
         for row in run.rows:
@@ -79,6 +80,8 @@ def _fingerprints(row: Row) -> list[str]:
 
 def _content(run: ShardRun, ref: MediaRef) -> bytes:
     media = run.media(ref)
+    if isinstance(media, BadSample):
+        raise BuildError(f"{ref.name} cannot be packed. {media.detail}")
     if isinstance(media, Path):
         media = media.read_bytes() if media.is_file() else b""
         if hashlib.sha256(media).hexdigest() != ref.digest:

@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mm_assets.engine.lookup import Conditions, stamps, within_pixel_limit
 from mm_assets.engine.parts import Entry, Part, refusal
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.recovery import PublishedSample, Recovered
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Example, Filler, Preview, Size
-from mm_assets.engine.store import Conditions, update_part, within_pixel_limit
+from mm_assets.engine.store import update_part
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.grid import Grid
@@ -36,6 +38,7 @@ class Pictures(CachedStage):
     )
     counts_as = "media"
     shards_at_once = 2
+    recovers = True
 
     def settings(self, plan: Plan) -> object:
         return _VERSION, self._shaping(), self.recipe.limits.listed(*LIMIT_KEYS)
@@ -47,10 +50,23 @@ class Pictures(CachedStage):
     def conditions(self) -> Conditions:
         return within_pixel_limit(self.recipe)
 
+    def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
+        row = sample.row
+        if sample.manifest.task in ("clip", "control"):
+            meta: dict[str, Any] = {
+                "size": [row["width"], row["height"]],
+                "source": [row["source_width"], row["source_height"]],
+            }
+            if within_pixel_limit(self.recipe)(meta):
+                meta["conditions"] = stamps(self.recipe, self.conditions())(meta)
+                yield Recovered(
+                    row["media_fingerprint"], lambda: meta | {"jpeg_bytes": len(sample.files()["jpg"])}, "picture"
+                )
+
     def run(self, run: ShardRun) -> Outcome:
         names_of = self.results(run.plan)
         wanted = {names_of(row)[0]: row for row in run.rows}
-        results = update_part(run, self.conditions(), wanted, lambda missing: _convert(run, missing))
+        results = update_part(run, self, wanted, lambda missing: _convert(run, missing))
         return results.outcome(run.rows, names_of)
 
     def filler(self, run: ShardRun) -> Filler:

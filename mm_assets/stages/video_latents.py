@@ -14,13 +14,15 @@ import numpy as np
 from mm_assets.encoders.models import VideoEncoder, VideoModel
 from mm_assets.encoders.results import DeviceEncoder, Frames, Latent, placement, works_ahead
 from mm_assets.engine.checks import Check, all_finite
+from mm_assets.engine.lookup import Conditions, stamps
 from mm_assets.engine.parts import Entry, refusal
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.recovery import PublishedSample, Recovered
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Contribution, Example, Filler, Preview, Size
-from mm_assets.engine.store import Conditions, update_part
+from mm_assets.engine.store import update_part
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
 from mm_assets.grid import Grid
@@ -30,7 +32,7 @@ from mm_assets.media.jobs import Input, clips_of
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import GEOMETRY_KEYS, LIMIT_KEYS
 from mm_assets.report.gallery import Gallery
-from mm_assets.report.latents import latent_gallery, latent_thumbnails, round_trip_verdict
+from mm_assets.report.latents import latent_gallery, latent_thumbnails, latent_warnings, round_trip_verdict
 from mm_assets.report.previews import Previewer, preview_facts, without_previews
 from mm_assets.shards.fields import add_latent
 from mm_assets.shards.sample import Sample
@@ -56,6 +58,7 @@ class VideoLatents(CachedStage):
     description = "`[C, T, H, W]` bf16 latents of each video, and of each image with `T` = 1."
     role = "video"
     counts_as = "media"
+    recovers = True
     checks = (
         Check("latents_finite", "No NaN or Inf, and no magnitude above 1e3.", all_finite),
         Check(
@@ -79,15 +82,43 @@ class VideoLatents(CachedStage):
     def conditions(self) -> Conditions:
         return _conditions(self.recipe)
 
+    def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
+        """The index has neither the span of a clip nor whether its file was a still, but a digest of both."""
+        row, model = sample.row, sample.manifest.models.get(self.role)
+        if not (model and model.get("grid")):
+            return
+        name = fingerprint(_VERSION, model["fingerprint"], row["media_digest"], None)
+        stored = {
+            "shape": row["latent_shape"],
+            "pixels": [row["num_frames"], row["height"], row["width"]],
+            "source": [row["source_width"], row["source_height"]],
+            "fps": row["framerate"],
+            "start": row["start"],
+            "step": Grid(**model["grid"]).side_multiple,
+        }
+
+        def meta() -> dict[str, Any]:
+            stamp = stamps(self.recipe, self.conditions())
+            for guess in (stored | {"still": True}, stored | {"still": False}):
+                if fingerprint(name, stamp(guess)) == row["media_fingerprint"]:
+                    return guess | {"conditions": stamp(guess)}
+            return stored | {"still": False}
+
+        yield Recovered(name, meta, "latent", row["clip"])
+
     def run(self, run: ShardRun) -> Outcome:
         names_of = self.results(run.plan)
         wanted = {names_of(row)[0]: row for row in run.rows}
         used: dict[str, str] = {}
-        results = update_part(run, self.conditions(), wanted, lambda missing: _encode(run, missing, wanted, used))
+        results = update_part(run, self, wanted, lambda missing: _encode(run, missing, wanted, used))
         facts = preview_facts(results) | used
         made = (slot for name in results.made if not results.fault(name) for slot in results.directory[name])
         if tiled := sum("tiled" in slot.meta for slot in made):
             facts["tiled"] = tiled
+        if tiled := sum(
+            "tiled" in slot.meta for name in wanted if not results.fault(name) for slot in results.directory[name]
+        ):
+            facts["tiled_in_all"] = tiled
         return replace(without_previews(results).outcome(run.rows, names_of), facts=facts)
 
     def filler(self, run: ShardRun) -> Filler:
@@ -133,6 +164,9 @@ class VideoLatents(CachedStage):
 
     def conclude(self, storage: Storage, plan: Plan, receipts: Sequence[Receipt]) -> Contribution:
         return Contribution({self.role: plan.identity(self.role)}, {"latent": "bfloat16"})
+
+    def warnings(self, receipts: Sequence[Receipt]) -> Iterator[str]:
+        return latent_warnings(receipts)
 
     def report(self, storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> Gallery:
         return latent_gallery(storage, receipts, packed)

@@ -69,6 +69,8 @@ def write_recipe(source: str, path: Path, task: Task | None = None, force: bool 
         "task": task,
         "source": {"path": typed, "key": guess.key, "keep": guess.keep},
         "output": "out" if path.stem == "recipe" else f"{path.stem}-out",
+        "max_removed": 0.5,
+        "downloads": {"skip_noai": True},
     }
     recipe = make_recipe(data, folder)
     if recipe.has_captions:
@@ -134,5 +136,9 @@ def _text(recipe: Recipe, guess: Guess) -> str:
         f"samples_per_shard: {recipe.samples_per_shard}   # about 1 GB a shard, with the settings below",
         f"validation: {np.format_float_positional(recipe.validation, trim='0')}   # NeMo needs a `val` split",
         "max_rejected: 0.25   # above this share of faulty rows, nothing is published",
+        "max_removed: 0.5     # or above this share of the last version's rows gone",
+        "# exclude: bad.txt   # keys to leave out, one to a line",
+        "downloads:",
+        "  skip_noai: true    # leave out media whose server opts out of AI training",
     ]
     return "\n".join(lines) + "\n" + _SETTINGS[recipe.task]

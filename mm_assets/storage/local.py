@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from mm_assets.storage.protocol import LockHeld, Stat
 _NO_HARD_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOTSUP, errno.ENOSYS)
 # Each write to the file gives up the GIL, and may wait milliseconds for another stage's thread to give it back.
 _BUFFER_BYTES = 1024**2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @dataclass
@@ -92,6 +94,17 @@ class LocalStorage:
         finally:
             self.remove(staged)
 
+    def replace_folder(self, staged: str, folder: str, kept: Collection[str], last: str) -> None:
+        for name in kept:
+            if not self.stat(f"{staged}/{name}") and self.stat(f"{folder}/{name}"):
+                self.link(f"{folder}/{name}", f"{staged}/{name}")
+        if not _exchange(self.url(staged), self.url(folder)):
+            self.remove(f"{folder}/{last}")
+            self.remove(folder)
+            os.rename(self.url(staged), self.url(folder))
+        _sync(Path(self.url(folder)).parent)
+        self.remove(staged)
+
     @contextmanager
     def lock(self, name: str, wait: bool = True) -> Iterator[None]:
         path = Path(self.url(f"work/locks/{name}.lock"))
@@ -140,6 +153,12 @@ class LocalStorage:
             _sync(target.parent)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap two folders in one step. Only Linux can, and not on NFS."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and rename(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE) == 0)
 
 
 def _make_folder(folder: Path) -> None:

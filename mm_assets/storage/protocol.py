@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,12 @@ class Storage(Protocol):
 
     def staging(self, folder: str) -> AbstractContextManager[str]:
         """An empty folder to fill, which is `folder` when the block ends. The caller holds a lock."""
+
+    def replace_folder(self, staged: str, folder: str, kept: Collection[str], last: str) -> None:
+        """Make `folder` the files of `staged` and its own that are `kept`, and remove `staged`.
+
+        Where that cannot be done in one step, `folder` lacks the file `last` meanwhile, and a second call finishes it.
+        """
 
     def lock(self, name: str, wait: bool = True) -> AbstractContextManager[None]:
         """Exclude other threads and processes. A holder's death frees it. Raises `LockHeld` unless it may `wait`."""

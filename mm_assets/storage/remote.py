@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, TypeVar, cast
@@ -133,6 +133,21 @@ class RemoteStorage:
                 confirm_leases(self._connection, always=True)
                 self.remove(folder)
             raise
+
+    def replace_folder(self, staged: str, folder: str, kept: Collection[str], last: str) -> None:
+        def found_in(path: str) -> set[str]:
+            def find(files: Any, url: str) -> set[str]:
+                return {name.removeprefix(f"{files._strip_protocol(url)}/") for name in files.find(url)}
+
+            return self._ask(path, find)
+
+        new = found_in(staged)
+        self.remove(f"{folder}/{last}")
+        for name in found_in(folder).difference(new, kept):
+            self.remove(f"{folder}/{name}")
+        for name in sorted(new, key=lambda name: name == last):
+            self.link(f"{staged}/{name}", f"{folder}/{name}")
+        self.remove(staged)
 
     def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[None]:
         return leased(self._connection, name, wait)

@@ -1,0 +1,154 @@
+"""`forget`: erasing rows from every version, from the catalog and from `work/`, for a takedown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.engine.catalog import remove_unlisted
+from mm_assets.engine.parts import DamagedPart
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import PLAN_LOCK, read_array, read_plan
+from mm_assets.engine.running import BUILD_LOCK, output_of
+from mm_assets.engine.versions import KeptFiles, kept_manifests, version_numbers
+from mm_assets.errors import DatasetError, UsageError
+from mm_assets.fingerprints import hash64
+from mm_assets.publishing.erasing import erase_from_work
+from mm_assets.publishing.forgotten import Forgotten, read_forgotten, write_forgotten
+from mm_assets.publishing.rewriting import FORGETTING, Rewriter, keys_in
+from mm_assets.report.keys import nearest_keys
+from mm_assets.report.tables import Table
+from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.version import INDEX, REJECTS_FILE
+from mm_assets.storage import Storage, open_storage
+from mm_assets.urls import public_url
+from mm_assets.words import some
+
+OUT_OF_REACH = (
+    "The source: its table and media files are not touched.",
+    "Dagster's history, which has captions and thumbnails of some rows. Delete those runs, or wipe the assets.",
+    "Other people's copies: exported or copied versions, backups, a bucket's old object versions, a loader's "
+    "cache_dir, and other outputs that took results through `reuse`.",
+    "Models that were trained on the rows, and trainers that are running now. Start those again.",
+    "The keys themselves, which stay in forgotten.json and rejects.parquet to keep the rows out.",
+)
+
+
+@dataclass(frozen=True)
+class Erased:
+    keys: list[str]
+    versions: list[str]
+    """The paths of the versions that held any of the rows."""
+    same_media: list[str]
+    """Keys of other rows with the same media, which stay."""
+    out_of_reach: Sequence[str] = OUT_OF_REACH
+
+
+def forget(pipeline: Pipeline, typed: Sequence[str]) -> Erased:
+    """Erase the rows from the recipe's output and from its trial. A key that is in neither changes nothing."""
+    output, keys = output_of(pipeline.recipe), {public_url(key) for key in typed}
+    trial = open_storage(f"{output.url()}-trial")
+    outputs = [storage for storage in (output, trial) if storage.names("work") or version_numbers(storage)]
+    if not outputs:
+        raise UsageError(f"Nothing is built in {output.url()}. To keep rows out of it, name them in an `exclude` file.")
+    # A key is a URL's public form already, unless it was copied from the source.
+    known = {key for storage in outputs for key in _known(storage, {*keys, *typed})}
+    keys = {key if key in known else public_url(key) for key in typed}
+    if unknown := sorted(keys - known):
+        raise UsageError(_no_such_keys(outputs[0], unknown))
+    twins, versions = sorted({key for storage in outputs for key in _same_media(storage, keys)}), list[str]()
+    for storage in outputs:
+        with storage.lock(BUILD_LOCK), storage.lock(PLAN_LOCK):
+            finish_forgetting(pipeline, storage)
+            held = _begin(storage, keys)
+            finish_forgetting(pipeline, storage)
+        versions += [storage.url(f"versions/{version}") for version in held]
+    if output not in outputs:
+        write_forgotten(output, Forgotten(sorted(keys.union(read_forgotten(output).keys))))
+    return Erased(sorted(keys), versions, twins)
+
+
+def _known(storage: Storage, keys: set[str]) -> Iterator[str]:
+    yield from keys.intersection(read_forgotten(storage).keys)
+    for version, _ in kept_manifests(storage):
+        dataset = Dataset(storage.url(f"versions/{version}"))
+        for table in (dataset.index(["key"]), dataset.rejects()):
+            yield from _where(table, "key", keys)["key"].to_pylist()
+    with suppress(DamagedPart):
+        if plan := read_plan(storage):
+            ids = read_array(storage, plan.files["places"])["id"]
+            yield from (key for key in keys if np.uint64(hash64(key)) in ids)
+
+
+def _where(table: pa.Table, column: str, values: set[str]) -> pa.Table:
+    texts = [value.encode(errors="replace").decode() for value in values]
+    return table.filter(pc.is_in(table[column], pa.array(texts, pa.string())))
+
+
+def _no_such_keys(storage: Storage, unknown: list[str]) -> str:
+    folders = [f"versions/{version}" for version, _ in kept_manifests(storage)][:1]
+    tables = [Table(storage, f"{folder}/{name}") for folder in folders for name in (INDEX, REJECTS_FILE)]
+    nearest = "".join(f"\n  {key}" for key in nearest_keys(tables, unknown[0].encode(errors="replace").decode()))
+    advice = f" The nearest keys are:{nearest}" if nearest else ""
+    return f"No row of {storage.url()} has the key {some([repr(key) for key in unknown])}. Nothing was erased.{advice}"
+
+
+def _same_media(storage: Storage, keys: set[str]) -> set[str]:
+    def indexes() -> Iterator[pa.Table]:
+        versions = (version for version, _ in kept_manifests(storage))
+        return (Dataset(storage.url(f"versions/{version}")).index(["key", "media_digest"]) for version in versions)
+
+    digests = {digest for index in indexes() for digest in _where(index, "key", keys)["media_digest"].to_pylist()} - {
+        ""
+    }
+    return {key for index in indexes() for key in _where(index, "media_digest", digests)["key"].to_pylist()} - keys
+
+
+def _begin(storage: Storage, keys: set[str]) -> list[int]:
+    """Write down what is to be done. Returns the versions that hold the rows."""
+    manifests, kept = dict(kept_manifests(storage)), KeptFiles(storage)
+    held = sorted(version for version in manifests if keys_in(storage, version, keys))
+    for version in held:
+        folder, manifest = f"versions/{version}", manifests[version]
+        tars = set(_where(Dataset(storage.url(folder)).index(["key", "shard"]), "key", keys)["shard"].to_pylist())
+        # A new digest must not vouch for old damage.
+        damaged = [shard.name for shard in manifest.shards if shard.name in tars and not kept.whole(shard.sha256)]
+        damaged += [
+            name
+            for name in manifest.files
+            if not name.endswith((".idx", ".yaml", ".md"))
+            and not kept.is_whole(f"{folder}/{name}", manifest.files[name])
+        ]
+        if damaged:
+            raise DatasetError(
+                f"{storage.url(folder)} has damage in {some(damaged)}, so it cannot be written again. "
+                "Nothing was erased. Mend it as `mm-assets verify` says, or delete it, and run `forget` again."
+            )
+    # A report quotes rows of the version before it, which may be gone by now.
+    quoting = [n for n in manifests if n > 1 and (n - 1 in held or n - 1 not in manifests)]
+    write_forgotten(storage, Forgotten(sorted(keys.union(read_forgotten(storage).keys)), sorted({*held, *quoting})))
+    return held
+
+
+def finish_forgetting(pipeline: Pipeline, storage: Storage) -> None:
+    """Do what `forgotten.json` has as unfinished, if anything. The caller holds the plan's lock."""
+    forgotten = read_forgotten(storage)
+    if forgotten.unfinished is None:
+        return
+    keys = set(forgotten.keys)
+    erase_from_work(pipeline, storage, keys)
+    rewriter = Rewriter(storage, keys)
+    for version in forgotten.unfinished:
+        rewriter.rewrite(version)
+    # What a killed build or removal left of a version is not known to be free of the rows.
+    for version in version_numbers(storage):
+        if not storage.stat(f"versions/{version}/manifest.json"):
+            storage.remove(f"versions/{version}")
+    storage.remove(FORGETTING)
+    remove_unlisted(storage)
+    write_forgotten(storage, Forgotten(forgotten.keys))

@@ -1,0 +1,146 @@
+"""All that a careful person would want to know before training, in sentences. Each stage adds its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mm_assets.engine.documents import read_batches
+from mm_assets.engine.freshness import ShardState
+from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.versions import version_manifest, version_numbers
+from mm_assets.errors import DatasetError
+from mm_assets.publishing.rollback import Rollback, standing_rollback
+from mm_assets.recipe import Recipe
+from mm_assets.report.comparisons import duplicates, hashed_rows
+from mm_assets.report.tables import Table
+from mm_assets.shards.manifest import Manifest
+from mm_assets.shards.version import INDEX
+from mm_assets.shards.writing import WrittenShard
+from mm_assets.storage import Storage, open_storage
+from mm_assets.words import counted
+
+_MUCH_SMALLER = 0.25
+
+
+def plan_warnings(recipe: Recipe, plan: Plan) -> list[str]:
+    """Known as soon as the source is read."""
+    named = (open_storage(root) for root in recipe.reused_outputs if not root.endswith("-trial"))
+    empty = (output for output in named if not version_numbers(output) and not output.names("work"))
+    return [
+        *plan.reading.warnings,
+        *(f"`reuse` names {output.url()}, where nothing is built. Check the path." for output in empty),
+    ]
+
+
+def shard_warnings(pipeline: Pipeline, states: Mapping[str, ShardState]) -> Iterator[str]:
+    """Of the shards that are built."""
+    for stage in pipeline:
+        yield from stage.warnings([state.fresh[stage.name] for state in states.values() if stage.name in state.fresh])
+    if passing := sum(receipt.passing for state in states.values() for receipt in state.fresh.values()):
+        yield f"Set aside for a fault that may pass: {counted(passing, 'row')}. The next build tries again."
+
+
+def foreseen_warnings(pipeline: Pipeline, storage: Storage, plan: Plan, states: Mapping[str, ShardState]) -> list[str]:
+    """For the dry run. Rows that a stage will set aside are not known yet."""
+    recipe, before = pipeline.recipe, version_manifest(storage, storage.current())
+    warnings = [*plan_warnings(recipe, plan), *shard_warnings(pipeline, states)]
+    if rollback := standing_rollback(storage, plan):
+        return [*warnings, rollback_warning(rollback)]
+    if before:
+        excluded = plan.rejected.get("excluded", 0) - before.rejected_by_reason.get("excluded", 0)
+        left = sum(shard.rows for shard in plan.shards)
+        # The rows that the stages set aside last time are still among those that are left.
+        removed = max(before.packed - left, min(before.rows - plan.rows + excluded, before.packed)) - max(excluded, 0)
+        warnings += filter(None, (takeover_warning(recipe, before), removal_warning(before, removed)))
+        if refusal := removal_refusal(recipe, before, removed):
+            warnings.append(f"Nothing would be published: {refusal}")
+    return warnings
+
+
+def rollback_warning(rollback: Rollback) -> str:
+    return (
+        f"`current` is rolled back to version {rollback.version}, which is not what the source and the recipe give. "
+        "It stays until one of them changes, or until `mm-assets rollback` names the latest version."
+    )
+
+
+def is_takeover(recipe: Recipe, before: Manifest) -> bool:
+    """A recipe that was only renamed, or only given another source, is still the same dataset's."""
+    ours, theirs = recipe.public(), before.recipe
+    return before.name != recipe.name and any(theirs.get(key) != ours[key] for key in ("source", "task", "media"))
+
+
+def takeover_warning(recipe: Recipe, before: Manifest) -> str | None:
+    if not is_takeover(recipe, before):
+        return None
+    return (
+        f"This output held the dataset of another recipe, `{before.name}`, whose trainers now read `{recipe.name}` "
+        f"from `current`. Its version {before.version} is kept, pinned. Give each recipe an `output` of its own."
+    )
+
+
+def rows_removed(storage: Storage, before: Manifest, shards: Sequence[WrittenShard], rejects: pa.Table) -> int:
+    """How many of the rows that `before` packed are gone, and were not excluded.
+
+    A row that has a new key and the same media is not gone, unless there are fewer rows than there were.
+    """
+    excluded = _hashes(rejects.filter(pc.equal(rejects["reason"], "excluded")).to_batches(), ["key"])[0]
+    columns = ["key", "media_digest"]
+    keys, media = _hashes((batch for shard in shards for batch in read_batches(storage, shard.index, columns)), columns)
+    with suppress(DatasetError):
+        old_keys, old_media = _hashes(Table(storage, f"versions/{before.version}/{INDEX}").batches(columns), columns)
+        stays = np.isin(old_keys, keys) | np.isin(old_media, media)
+        meant = np.isin(old_keys, excluded)
+        fewer = len(np.unique(old_keys[~meant])) - sum(shard.rows for shard in shards)
+        return max(len(np.unique(old_keys[~stays & ~meant])), fewer)
+    return before.packed - sum(shard.rows for shard in shards) - len(excluded)
+
+
+def _hashes(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> list[npt.NDArray[np.int64]]:
+    found: list[list[npt.NDArray[np.int64]]] = [[np.empty(0, np.int64)] for _ in columns]
+    for batch in batches:
+        for arrays, name in zip(found, columns, strict=True):
+            arrays.append(np.fromiter(map(hash, batch[name].to_pylist()), np.int64))
+    return [np.concatenate(arrays) for arrays in found]
+
+
+def _gone(before: Manifest, removed: int) -> str:
+    share = removed / before.packed
+    return f"{removed:,} of the {counted(before.packed, 'row')} of version {before.version} ({share:.0%})"
+
+
+def removal_warning(before: Manifest, removed: int) -> str | None:
+    if removed <= _MUCH_SMALLER * before.packed:
+        return None
+    return (
+        f"{_gone(before, removed)} are removed. If that is not meant, mend the source or the filters and build again: "
+        "their tensors are kept. With max_removed, such a version is refused."
+    )
+
+
+def removal_refusal(recipe: Recipe, before: Manifest, removed: int) -> str | None:
+    if recipe.max_removed is None or removed <= 0 or removed / before.packed <= recipe.max_removed:
+        return None
+    return (
+        f"{_gone(before, removed)} would be removed, above max_removed ({recipe.max_removed:g}). "
+        "Check that the source is whole. If it is, raise max_removed; what was encoded is kept."
+    )
+
+
+def split_warnings(storage: Storage, folder: str, manifest: Manifest) -> Iterator[str]:
+    if (
+        len(manifest.splits) > 1
+        and (found := duplicates(hashed_rows(Table(storage, f"{folder}/{INDEX}")))).files_in_both_splits
+    ):
+        yield (
+            f"The same media is in both splits, train and val: {counted(found.files_in_both_splits, 'file')}, in "
+            f"{counted(found.rows_in_both_splits, 'row')}. The validation loss will look better than it is. "
+            "The report lists the repeats; remove or exclude them."
+        )
