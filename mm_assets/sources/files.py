@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -15,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Recipe
+from mm_assets.sources.outputs import Outputs
 from mm_assets.sources.stores import open_store, stamp_of, store_errors
 from mm_assets.sources.suffixes import suffix_of
 from mm_assets.urls import is_url, public_url
@@ -129,42 +131,60 @@ def _hidden(name: str) -> bool:
     return name.startswith(".") or name in _CLUTTER
 
 
+def _names_versions(pattern: str) -> bool:
+    """Whether a pattern such as `runs/*/current/*.tar` asks for the outputs that it matches."""
+    return not {"current", "versions"}.isdisjoint(pattern.split("/"))
+
+
+def _own_outputs(output: str, folder: str, real: Callable[[str], str] = str) -> tuple[str, ...]:
+    """How the paths in a recipe's output and in its trial begin. A source `folder` inside the trial names the trial."""
+    trial = f"{real(output + '-trial')}/"
+    return f"{real(output)}/", *([] if f"{real(folder)}/".startswith(trial) else [trial])
+
+
 def _local_files(recipe: Recipe, location: str) -> tuple[list[SourceFile], bool]:
-    output = located(recipe, recipe.output)
+    folder, outputs, real = source_folder(recipe), Outputs(), functools.cache(os.path.realpath)
+    own = _own_outputs(located(recipe, recipe.output).rstrip("/"), folder, real)
     if os.path.isdir(location):
-        return list(_walk(location, "", frozenset({os.path.realpath(output)}))), True
+        # A folder that is named is read, even one inside the recipe's output.
+        own = tuple(output for output in own if not f"{real(location)}/".startswith(output))
+        return list(_walk(location, "", frozenset(), own, outputs)), True
     if os.path.exists(location):
         if not os.path.isfile(location):
             raise RecipeError(f"The source {location} is not a regular file. Save the table to a file first.")
         return [SourceFile(location, os.path.basename(location))], False
-    folder = source_folder(recipe)
     files = {}
     for pattern in _numbered(os.path.relpath(location, folder)):
-        names = glob.glob(pattern, root_dir=folder, recursive=True)
+        names, named = glob.glob(pattern, root_dir=folder, recursive=True), _names_versions(pattern)
         if not names and not _PATTERN.search(pattern):
             raise RecipeError(f"The source {os.path.join(folder, pattern)} is not there. Check source.path.")
         for name in names:
             path = os.path.join(folder, name)
-            if os.path.isfile(path) and not path.startswith(output + os.sep):
+            is_own = f"{real(os.path.dirname(path))}/".startswith(own)
+            if os.path.isfile(path) and not is_own and (named or not outputs.hold(folder, name)):
                 files[name] = SourceFile(path, name.replace(os.sep, "/"))
     return list(files.values()), False
 
 
-def _walk(folder: str, prefix: str, avoided: frozenset[str]) -> Iterator[SourceFile]:
+def _walk(
+    folder: str, prefix: str, above: frozenset[str], own: tuple[str, ...], outputs: Outputs
+) -> Iterator[SourceFile]:
     """Follows links, but not into any build's output or back up the tree."""
-    avoided |= {os.path.realpath(folder)}
+    above |= {os.path.realpath(folder)}
     try:
         entries = list(os.scandir(folder))
     except OSError as error:
         raise RecipeError(f"Cannot list {folder}: {error.strerror}. Allow it, or move it out of the source.") from None
     for entry in entries:
-        if _hidden(entry.name):
+        if _hidden(entry.name) or outputs.is_dagsters(folder, entry.name):
             continue
         if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
             if entry.is_symlink() or entry.is_file():
                 yield SourceFile(entry.path, prefix + entry.name)
-        elif os.path.realpath(entry.path) not in avoided and not os.path.isdir(f"{entry.path}/work/locks"):
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", avoided)
+        elif (real := os.path.realpath(entry.path)) not in above and not (
+            f"{real}/".startswith(own) or outputs.is_output(entry.path)
+        ):
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", above, own, outputs)
 
 
 def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
@@ -186,10 +206,14 @@ def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
         ) from None
     folder = path.rstrip("/") if whole_folder else posixpath.dirname(_PATTERN.split(path, maxsplit=1)[0])
     output = recipe.output.partition("://")[2].strip("/")
-    files = []
-    for location, info in found.items():
-        name = location.removeprefix(folder).lstrip("/")
-        in_output = bool(output) and location.lstrip("/").startswith(f"{output}/")
-        if info["type"] == "file" and (location == path or not (in_output or any(map(_hidden, name.split("/"))))):
-            files.append(SourceFile(location, name, store, stamp_of(info)))
+    own = _own_outputs(output, folder.strip("/")) if output else ()
+    files, outputs, named = [], Outputs(store), _names_versions(path.removeprefix(folder))
+    with store_errors(url):
+        for location, info in found.items():
+            name = location.removeprefix(folder).lstrip("/")
+            skipped = location.lstrip("/").startswith(own) or any(map(_hidden, name.split("/")))
+            if info["type"] == "file" and (
+                location == path or not (skipped or (not named and outputs.hold(folder, name)))
+            ):
+                files.append(SourceFile(location, name, store, stamp_of(info)))
     return files, whole_folder
