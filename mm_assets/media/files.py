@@ -21,14 +21,39 @@ Source = Path | bytes
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)
 
 
-def open_file(source: Source) -> BinaryIO:
+class _Watched(io.BufferedReader):
+    """Remembers a read that failed. Some decoders take one for the end of the file, or for damage."""
+
+    error: OSError | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        try:
+            return super().read(size)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+@contextmanager
+def open_file(source: Source) -> Iterator[BinaryIO]:
+    """If a read failed, that error is raised at the end, whatever the decoder made of it."""
     if isinstance(source, bytes):
-        return io.BytesIO(source)
+        yield io.BytesIO(source)
+        return
+    with _Watched(_open_path(source)) as file:
+        try:
+            yield file
+        finally:
+            if file.error:
+                raise OSError(file.error.errno, file.error.strerror, str(source))
+
+
+def _open_path(source: Path) -> io.FileIO:
     try:
         # Opening a named pipe would wait for ever.
         if not stat.S_ISREG(os.stat(source).st_mode):
             raise BadSample("unreadable", "The path names a folder or a device, not a file.", lasting=False)
-        return open(source, "rb")
+        return open(source, "rb", buffering=0)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         raise BadSample("missing", "There is no such file.", lasting=False) from None
     except OSError as error:

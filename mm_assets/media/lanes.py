@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from mm_assets.errors import BadSample, BuildError
 from mm_assets.media.channel import TICK, Part, pack
-from mm_assets.media.worker import DONE, FAILED, ITEM, LOADED, STATUS, Worker, seconds_queued
+from mm_assets.media.worker import DONE, FAILED, ITEM, LOADED, STATUS, Worker, seconds_computed, seconds_queued
 
 _START_SECONDS = 300
 _START_ATTEMPTS = 3
@@ -19,6 +19,8 @@ _START_ATTEMPTS = 3
 _GRACE_SECONDS = 0.3
 _GATHER_SECONDS = 0.05
 _BOOKKEEPING_BYTES = 1024
+# Other signals come from outside: SIGKILL for want of memory, SIGBUS from a mount that has failed.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 
 
 class Ledger:
@@ -58,7 +60,8 @@ class Job:
     lane: Lane
     messages: deque[tuple[int, list[Part]]] = field(default_factory=deque)
     items: int = 0
-    deaths: int = 0
+    failures: list[bool] = field(default_factory=list)
+    """For each worker that hung or died on it, whether the file was to blame."""
 
 
 def weight(parts: Sequence[Part]) -> int:
@@ -81,7 +84,7 @@ class Lane:
         self.queued_bytes = 0
         self.worker: Worker | None = None
         self._loaded: bytes | None = None
-        self._silence = self._queued_before = 0.0
+        self._silence = self._queued_before = self._computed_before = 0.0
         self._failed_starts = 0
         self.thread = threading.Thread(target=self._run, name="decode-lane", daemon=True)
         self.thread.start()
@@ -123,7 +126,10 @@ class Lane:
         except _Overdue:
             if self._loaded != self.jobs[0].order.function:
                 raise BuildError(f"a decoding process did not start within {_START_SECONDS} s") from None
-            self._set_aside(f"Decoding took longer than limits.decode_seconds ({self.jobs[0].order.seconds:g}).", True)
+            seconds = self.jobs[0].order.seconds
+            # A worker that was waiting, as for a hung mount, says nothing about the file.
+            was_busy = seconds_computed(worker.process.pid) - self._computed_before > seconds / 2
+            self._on_failure(f"Decoding took longer than limits.decode_seconds ({seconds:g}).", was_busy)
         except ConnectionError:
             self._on_death(worker.stop(patience=1))
         finally:
@@ -187,7 +193,7 @@ class Lane:
         assert self.worker
         queued = seconds_queued(self.worker.process.pid) or 0.0
         if not self._silence:
-            self._queued_before = queued
+            self._queued_before, self._computed_before = queued, seconds_computed(self.worker.process.pid)
         self._silence += TICK
         order, spent = self.jobs[0].order, self._silence - max(queued - self._queued_before, 0)
         if spent > (order.seconds if self._loaded == order.function else _START_SECONDS):
@@ -201,15 +207,16 @@ class Lane:
             if self._failed_starts >= _START_ATTEMPTS:
                 raise BuildError(f"the decoding processes die as they start ({cause}); see their messages above")
             return
-        job.deaths += 1
-        if job.deaths == 2:
-            # SIGKILL comes from outside, so it may be no fault of the file.
-            self._set_aside(f"The decoder crashed twice on this file ({cause}).", lasting=status != -signal.SIGKILL)
+        self._on_failure(f"The decoder crashed twice on this file ({cause}).", status >= 0 or -status in _CRASHES)
 
-    def _set_aside(self, detail: str, lasting: bool) -> None:
+    def _on_failure(self, detail: str, blames_file: bool) -> None:
+        """The next worker redoes the job. A second failure sets it aside: for good, only if both were the file's."""
         with self.wake:
-            self._deliver(self.jobs[0], ITEM, pack(BadSample("unreadable", detail, lasting)))
-            self._finish(DONE, [])
+            job = self.jobs[0]
+            job.failures.append(blames_file)
+            if len(job.failures) == 2:
+                self._deliver(job, ITEM, pack(BadSample("unreadable", detail, lasting=all(job.failures))))
+                self._finish(DONE, [])
 
     def _finish(self, kind: int, parts: list[Part]) -> None:
         job = self.jobs.popleft()

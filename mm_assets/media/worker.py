@@ -102,6 +102,14 @@ def seconds_queued(pid: int) -> float | None:
     return waited / 1e9 if turns else None
 
 
+def seconds_computed(pid: int) -> float:
+    """A process's CPU time outside the kernel. 0 where the system does not say."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11]) / os.sysconf("SC_CLK_TCK")
+    except (OSError, ValueError, IndexError):
+        return 0.0
+
+
 def describe_function(function: Callable[..., Any]) -> bytes:
     """The function, with what a worker needs to find it and its files as the parent would."""
     return pickle.dumps((sys.path, os.getcwd(), pickle.dumps(function)))

@@ -27,10 +27,18 @@ def follow(steps):
                 end = time.process_time() + given[0]
                 while time.process_time() < end:
                     pass
+            case "spin":
+                while True:
+                    pass
             case "touch":
                 Path(given[0]).touch()
             case "hang":
                 ctypes.PyDLL(None).sleep(600)  # In C code, holding the GIL.
+            case "hang once" if not os.path.exists(given[0]):
+                Path(given[0]).touch()
+                time.sleep(600)
+            case "signal":
+                os.kill(os.getpid(), given[0])
             case "crash":
                 os.kill(os.getpid(), signal.SIGUSR1)
             case "crash once" if not os.path.exists(given[0]):

@@ -117,6 +117,27 @@ def test_a_hang_costs_only_its_job(pool):
     eventually(partial(is_gone, results[0][1]))
 
 
+def test_a_job_that_hangs_once_is_redone_without_repeats(pool, tmp_path):
+    steps = [("give", "a"), ("hang once", tmp_path / "hung"), ("give", "b")]
+    assert list(pool.stream(follow, [steps], seconds=0.5)) == [(0, "a"), (0, "b")]
+
+
+@pytest.mark.parametrize(
+    ("step", "lasting"),
+    [
+        (("hang",), False),
+        (("spin",), True),
+        (("signal", signal.SIGTERM), False),
+        (("signal", signal.SIGSEGV), True),
+    ],
+)
+def test_a_failure_lasts_only_if_the_decoder_was_busy_or_crashed_by_itself(pool, step, lasting):
+    if seconds_queued(os.getpid()) is None:
+        pytest.skip("needs Linux's scheduler statistics")
+    ((_, fault),) = pool.stream(follow, [[step]], seconds=1 if step[0] != "signal" else LONG)
+    assert (fault.reason, fault.lasting) == ("unreadable", lasting)
+
+
 def test_a_worker_gives_way_to_other_processes_and_that_is_no_hang():
     if seconds_queued(os.getpid()) is None:
         pytest.skip("needs Linux's scheduler statistics")

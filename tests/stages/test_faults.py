@@ -61,6 +61,8 @@ def test_a_decoder_that_hangs_or_keeps_dying_costs_only_its_row(tmp_path, monkey
     assert rejects_of(result.path) == {"row-0": "unreadable", "row-1": "unreadable"}
     samples, expected = samples_of(result.path), samples_of(project.from_nothing())
     assert (len(samples), samples) == (6, {name: expected[name] for name in samples})
+    # Neither a stall nor a kill from outside is the file's fault, so the next build tries both again.
+    assert samples_of(project.build().path) == expected
 
 
 def test_builds_of_unlike_recipes_into_one_output_never_publish_a_mixture(tmp_path):
