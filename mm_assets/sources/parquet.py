@@ -10,6 +10,7 @@ from mm_assets.sources.chunks import CHUNK_BYTES, CHUNK_ROWS, NAME_COLUMN, Chunk
 
 # The stored size says little about cells that repeat, so binary columns also have a cap in rows.
 _BINARY_ROWS = 256
+_MOST_BYTES = 4 * CHUNK_BYTES
 
 
 def read_parquet(stream: BinaryIO, label: str, request: Request) -> Iterator[Chunk]:
@@ -22,8 +23,9 @@ def read_parquet(stream: BinaryIO, label: str, request: Request) -> Iterator[Chu
         wanted = [name for name in header if name == NAME_COLUMN or request.wants(name)]
         yield Chunk(0, header, {})
         for group in range(file.num_row_groups):
-            rows = _batch_rows(file, group, wanted)
-            for batch in file.iter_batches(rows, row_groups=[group], columns=wanted, use_threads=False):
+            rows, step = _batch_rows(file, group, wanted)
+            batches = file.iter_batches(step, row_groups=[group], columns=wanted, use_threads=False)
+            for batch in batches if step == rows else _joined(batches, rows):
                 cells = zip(batch.schema.names, map(_cells, batch.columns), strict=True)
                 yield Chunk(batch.num_rows, header, dict(cells))
     except MemoryError:
@@ -32,16 +34,37 @@ def read_parquet(stream: BinaryIO, label: str, request: Request) -> Iterator[Chu
         raise RecipeError(f"{label} is not a whole Parquet file ({error}). Copy or write it again.") from None
 
 
-def _batch_rows(file: Any, group: int, wanted: list[str]) -> int:
+def _batch_rows(file: Any, group: int, wanted: list[str]) -> tuple[int, int]:
+    """The rows of a chunk, and how many of them are safe to decode at once if they all repeat one large cell."""
     metadata = file.metadata.row_group(group)
-    size, most = 1, CHUNK_ROWS
+    size, most, repeatable = 1, CHUNK_ROWS, 1
     for number in range(metadata.num_columns):
         leaf = file.schema.column(number)
         if any(leaf.path == name or leaf.path.startswith(f"{name}.") for name in wanted):
-            size += metadata.column(number).total_uncompressed_size
+            stored = metadata.column(number)
+            size += stored.total_uncompressed_size
             if leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE":
                 most = _BINARY_ROWS
-    return max(1, min(most, int(metadata.num_rows) * CHUNK_BYTES // size))
+                if stored.has_dictionary_page:
+                    share = (stored.data_page_offset - stored.dictionary_page_offset) / stored.total_compressed_size
+                    repeatable += int(max(share, 0) * stored.total_uncompressed_size)
+    rows = max(1, min(most, int(metadata.num_rows) * CHUNK_BYTES // size))
+    return rows, next(step for step in range(max(1, min(rows, _MOST_BYTES // repeatable)), 0, -1) if rows % step == 0)
+
+
+def _joined(batches: Iterator[Any], rows: int) -> Iterator[Any]:
+    """Tables of `rows` rows, or of fewer where those are large."""
+    import pyarrow as pa
+
+    held, count, size = [], 0, 0
+    for batch in batches:
+        held.append(batch)
+        count, size = count + batch.num_rows, size + batch.get_total_buffer_size()
+        if count >= rows or size >= _MOST_BYTES:
+            yield pa.Table.from_batches(held)
+            held, count, size = [], 0, 0
+    if held:
+        yield pa.Table.from_batches(held)
 
 
 def _cells(column: Any) -> list[Any]:

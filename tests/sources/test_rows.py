@@ -44,6 +44,16 @@ def test_embedded_media_come_a_few_at_a_time_from_one_large_row_group(tmp_path, 
     assert [row.media[0] for chunk in read for row in chunk] == media
 
 
+def test_a_large_file_that_many_rows_repeat_comes_a_few_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_MOST_BYTES", 100_000)
+    media = [os.urandom(30_000)] * 100 + [b"%d" % number for number in range(500)]
+    pq.write_table(pa.table({"media": media, "caption": ["x"] * 600}), tmp_path / "t.parquet")
+    read = list(read_rows(recipe_for(tmp_path, "t.parquet")))
+    assert max(sum(len(row.media[0]) for row in chunk) for chunk in read) < 200_000
+    assert max(map(len, read)) == 256
+    assert [row.media[0] for chunk in read for row in chunk] == media
+
+
 def test_a_column_that_is_not_needed_is_not_read(tmp_path):
     file = tmp_path / "t.parquet"
     pq.write_table(pa.table({"unused": [b"x" * 100], "media": ["a.jpg"], "caption": ["ant"]}), file)
