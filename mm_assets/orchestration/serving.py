@@ -15,6 +15,7 @@ from mm_assets.home import RECIPES_VARIABLE, dagster_home, find_recipes
 from mm_assets.orchestration.factory import build_definitions
 from mm_assets.orchestration.finishing import offer_first_shard
 from mm_assets.orchestration.instance import open_instance
+from mm_assets.planning.refusals import require_links
 
 
 def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
@@ -25,6 +26,8 @@ def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
     if not found:
         raise UsageError("There is no recipe here. Name one, or make one with `mm-assets demo` or `mm-assets init`.")
     build_definitions(found)
+    for recipe in found:
+        require_links(recipe)
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:

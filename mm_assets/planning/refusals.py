@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
 from mm_assets.encoders.models import VideoModel
 from mm_assets.engine.cleaning import FILE_NAME, SHARD_NAME
 from mm_assets.engine.freshness import version_manifest, version_numbers
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_PATH, read_plan
-from mm_assets.engine.running import output_of
+from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.errors import RecipeError
 from mm_assets.planning.drafting import identify
+from mm_assets.recipe import Recipe
 from mm_assets.recipe.folders import check_output
 from mm_assets.recipe.hooks import is_hook
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import check_source
+from mm_assets.storage import LockHeld
+from mm_assets.storage.local import why_no_links
+from mm_assets.urls import is_url
 
 
 def require_own_output(pipeline: Pipeline) -> None:
@@ -35,8 +44,35 @@ def _is_ours(name: str) -> bool:
     return bool(SHARD_NAME.fullmatch(name) or FILE_NAME.fullmatch(name))
 
 
+def require_links(recipe: Recipe) -> None:
+    """Refuse a local output that could not be published. It tries a link, so a dry run must not call it."""
+    output = recipe.resolve(recipe.output)
+    if not is_url(output) and (obstacle := why_no_links(output)):
+        raise RecipeError(
+            f"The file system of {output} has no symbolic links ({obstacle}), and publishing makes `current` one. "
+            "Set `output` to a folder on another file system, or to an s3:// URL."
+        )
+
+
+@contextmanager
+def leaving_no_output(recipe: Recipe) -> Iterator[None]:
+    """Around a build and its locks. A transform's mistakes show only while planning, when the folder has been made."""
+    output = Path(recipe.resolve(recipe.output))
+    is_new = not is_url(recipe.output) and not output.exists()
+    try:
+        yield
+    except RecipeError:
+        storage = output_of(recipe)
+        if is_new and output.exists():
+            with suppress(LockHeld), storage.lock(BUILD_LOCK, wait=False):
+                if (storage.names(""), storage.names("work")) == (["work"], ["locks"]):
+                    shutil.rmtree(output, ignore_errors=True)
+        raise
+
+
 def check_recipe(pipeline: Pipeline, models: Models) -> None:
     require_own_output(pipeline)
+    require_links(pipeline.recipe)
     recipe, storage = pipeline.recipe, output_of(pipeline.recipe)
     previous = read_plan(storage)
     if previous is None:

@@ -142,6 +142,22 @@ class LocalStorage:
             temporary.unlink(missing_ok=True)
 
 
+def why_no_links(root: str) -> str | None:
+    """What stops the link `current` being made in `root`, which need not be there yet. Leaves nothing behind."""
+    folder = next(place for place in (Path(root), *Path(root).parents) if os.path.exists(place))
+    if os.path.islink(f"{root}/current") or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        return None
+    trial = folder / f".link.{secrets.token_hex(4)}.tmp"
+    try:
+        os.symlink("versions", trial)
+        trial.unlink()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return error.strerror or str(error)
+    return None
+
+
 def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
