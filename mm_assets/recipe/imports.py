@@ -57,14 +57,16 @@ class Imports:
     def active(self) -> Iterator[None]:
         with _running:
             others = self._swap(self._modules)
-            sys.path.insert(0, str(self._code.folder))
-            sys.meta_path.insert(0, self)
+            # New lists, since another thread may be going through the old ones for an import of its own.
+            folder = str(self._code.folder)
+            sys.path, sys.meta_path = [folder, *sys.path], [self, *sys.meta_path]
             try:
                 yield
             finally:
+                path = list(sys.path)
                 with suppress(ValueError):
-                    sys.meta_path.remove(self)
-                    sys.path.remove(str(self._code.folder))
+                    path.remove(folder)
+                sys.path, sys.meta_path = path, [finder for finder in sys.meta_path if finder is not self]
                 self._modules = self._swap(others)
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
