@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from mm_assets.cli import texts
+from mm_assets.cli.diff import diff as diff_versions
 from mm_assets.cli.output import Printer, command, tell
 from mm_assets.cli.show import show as show_dataset
 
@@ -161,6 +162,7 @@ def verify(dataset: DatasetPath, as_json: Json = False) -> None:
 
 
 app.command("show")(show_dataset)
+app.command("diff")(diff_versions)
 
 
 @app.command()

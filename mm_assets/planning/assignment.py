@@ -1,7 +1,8 @@
-"""Which shard each row is in. Rows keep theirs; new ones fill the last, then new ones, in the order of a hash."""
+"""Which shard each row is in. Rows keep theirs; new rows fill the gaps, then new shards, in the order of a hash."""
 
 from __future__ import annotations
 
+import itertools
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mm_assets.engine.documents import read_table
-from mm_assets.engine.freshness import version_manifest
+from mm_assets.engine.freshness import version_manifest, version_numbers
 from mm_assets.engine.plan import Plan, read_array
 from mm_assets.engine.receipts import read_receipt
 from mm_assets.errors import DatasetError
@@ -39,10 +40,12 @@ def last_assignment(storage: Storage, first_stage: str, previous: Plan | None, s
     if previous and confirmed(storage, previous.files["places"]):
         places = read_array(storage, previous.files["places"])
         return Assignment(list(previous.by_name), places["id"].copy(), places["shard"].copy())
-    manifest = version_manifest(storage, storage.current())
-    if not previous and (manifest is None or manifest.recipe.get("samples_per_shard") != size):
-        return None
-    return _of_keys(_read_keys(storage, first_stage)) or _of_keys(_published_keys(storage))
+    # After a rollback, `current` is older than the version that was built last.
+    manifests = (version_manifest(storage, number) for number in reversed(version_numbers(storage)))
+    latest = next(filter(None, manifests), None)
+    if latest is None or latest.recipe.get("samples_per_shard") != size:
+        return _of_keys(_read_keys(storage, first_stage)) if previous else None
+    return _of_keys(_read_keys(storage, first_stage)) or _of_keys(_published_keys(storage, latest.version))
 
 
 def _of_keys(places: Iterable[tuple[str, str]]) -> Assignment | None:
@@ -67,9 +70,9 @@ def _read_keys(storage: Storage, first_stage: str) -> Iterator[tuple[str, str]]:
                 yield from ((record["key"], shard) for record in read_table(storage, file))
 
 
-def _published_keys(storage: Storage) -> Iterator[tuple[str, str]]:
+def _published_keys(storage: Storage, version: int) -> Iterator[tuple[str, str]]:
     try:
-        index = Dataset(storage.url(f"versions/{storage.current()}")).index(["key", "shard"])
+        index = Dataset(storage.url(f"versions/{version}")).index(["key", "shard"])
     except DatasetError:
         return
     for key, shard in zip(index["key"], index["shard"], strict=True):
@@ -80,7 +83,9 @@ def assign(scan: Scan, validation: float, size: int, previous: Assignment | None
     """Each shard's row numbers, in the order in which they are packed."""
     numbers = np.full(len(scan), -1, np.int32)
     in_val = validation_ranks(scan.groups) < validation
+    sizes: dict[str, int] = {}
     if previous and len(previous.ids):
+        sizes = dict(zip(previous.names, np.bincount(previous.shards).tolist(), strict=False))
         positions = np.searchsorted(previous.ids, scan.ids).clip(max=len(previous.ids) - 1)
         known, old = previous.ids[positions] == scan.ids, previous.shards[positions]
         del positions
@@ -92,25 +97,42 @@ def assign(scan: Scan, validation: float, size: int, previous: Assignment | None
     for split, wanted in zip(SPLITS, (~in_val, in_val), strict=True):
         rows = np.flatnonzero(wanted & scan.usable)
         rows = rows[np.argsort(scan.ids[rows], kind="stable")]
-        _place_new_rows(scan, rows, numbers, size)
+        _place_new_rows(scan, rows[numbers[rows] < 0], numbers, _rooms(split, numbers[rows], sizes, size))
         rows = rows[np.argsort(numbers[rows], kind="stable")]
         for members in np.split(rows, np.flatnonzero(np.diff(numbers[rows])) + 1) if len(rows) else ():
-            shards[f"{split}-{numbers[members[0]]:05d}"] = members
+            shards[_name(split, numbers[members[0]])] = members
     return shards
 
 
-def _place_new_rows(scan: Scan, rows: npt.NDArray[np.intp], numbers: npt.NDArray[np.int32], size: int) -> None:
-    placed = numbers[rows]
-    last = int(placed.max(initial=0))
-    room = size - int(np.count_nonzero(placed == last))
-    new = rows[placed < 0]
+def _name(split: str, number: int) -> str:
+    return f"{split}-{number:05d}"
+
+
+def _rooms(split: str, placed: npt.NDArray[np.int32], before: dict[str, int], size: int) -> Iterator[tuple[int, int]]:
+    """Without end, the shards to fill: each one's number, and the rows that it has room for.
+
+    So that few shards are written, those come first that have just lost rows and are written anyway, then those with
+    the most room. An empty shard is begun only when all others are full.
+    """
+    counts: list[int] = np.bincount(placed[placed >= 0]).tolist()
+
+    def rank(number: int) -> tuple[bool, bool, int]:
+        return not counts[number], counts[number] >= before.get(_name(split, number), 0), counts[number]
+
+    gaps = sorted((number for number, count in enumerate(counts) if count < size), key=rank)
+    yield from ((number, size - counts[number]) for number in gaps)
+    yield from ((number, size) for number in itertools.count(len(counts)))
+
+
+def _place_new_rows(
+    scan: Scan, new: npt.NDArray[np.intp], numbers: npt.NDArray[np.int32], rooms: Iterator[tuple[int, int]]
+) -> None:
     # Clips of one video stay together, even past the shard's size, so that their file is opened once.
     together = scan.files if len(scan.files) else scan.ids
     new = new[np.argsort(together[new], kind="stable")]
     ranked, start = together[new], 0
     while start < len(new):
-        if room > 0:
-            end = int(np.searchsorted(ranked, ranked[min(start + room, len(new)) - 1], "right"))
-            numbers[new[start:end]] = last
-            start = end
-        last, room = last + 1, size
+        number, room = next(rooms)
+        end = int(np.searchsorted(ranked, ranked[min(start + room, len(new)) - 1], "right"))
+        numbers[new[start:end]] = number
+        start = end

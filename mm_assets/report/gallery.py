@@ -56,10 +56,10 @@ class Gallery:
 
 
 def stored_gallery(storage: Storage, folder: str, index: Table, samples: int) -> Gallery:
-    """For the tasks that store media: samples spread evenly over the shards, whose order is shuffled."""
+    """Samples spread evenly over the shards, whose order is shuffled. A sample of latents has no picture."""
     cards = []
     for row in index.take(np.linspace(0, samples - 1, min(samples, TYPICAL), dtype=int)).values():
-        if row["size"] > _LARGEST_SAMPLE:
+        if row["size"] > _LARGEST_SAMPLE or "latent_shape" in row:
             cards.append(Card(row, []))
             continue
         files = sample_files(storage.read(f"{folder}/{row['shard']}", row["offset"], row["size"]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,13 +10,15 @@ from typing import Any
 import jinja2
 
 from mm_assets.errors import DatasetError
+from mm_assets.report.changes import Changes, changes
 from mm_assets.report.columns import ColumnSection
-from mm_assets.report.comparisons import Rows, changed_settings, changes, duplicates, hashed_rows
+from mm_assets.report.comparisons import duplicates, hashed_rows
+from mm_assets.report.differences import Comparison
 from mm_assets.report.distributions import distributions
 from mm_assets.report.excerpts import excerpt
 from mm_assets.report.gallery import Gallery, stored_gallery
 from mm_assets.report.rejects import set_aside
-from mm_assets.report.round_trips import warning
+from mm_assets.report.row_changes import Version
 from mm_assets.report.tables import Table
 from mm_assets.shards.manifest import Manifest, read_manifest
 from mm_assets.shards.version import INDEX, REJECTS_FILE
@@ -38,9 +39,9 @@ def write_report(
     """`folder` holds the rest of the version; `previous` is the number of the one to compare it with.
 
     `sections` are the stages' own. Without a gallery among them, the pictures are read from the shards.
+    `warnings` are sentences, which go at the top.
     """
     index = Table(storage, f"{folder}/{INDEX}")
-    rows = hashed_rows(index)
     galleries = [section for section in sections if isinstance(section, Gallery)]
     gallery = galleries[0] if galleries else stored_gallery(storage, folder, index, manifest.samples)
     page = _template().render(
@@ -48,14 +49,13 @@ def write_report(
         models={role: model_name(model) for role, model in manifest.models.items()},
         set_aside=set_aside(manifest, Table(storage, f"{folder}/{REJECTS_FILE}")),
         previous=previous,
-        since=None if previous is None else _since(storage, f"versions/{previous}", manifest, rows),
-        duplicates=duplicates(rows),
+        since=None if previous is None else _since(f"versions/{previous}", Version(storage, folder, manifest)),
+        duplicates=duplicates(hashed_rows(index)),
         distributions=distributions(index),
         made_columns=list(manifest.recipe.get("columns") or {}),
         columns=[section for section in sections if isinstance(section, ColumnSection)],
         gallery=gallery,
         warnings=warnings,
-        warning=warning(gallery.trips),
         median_psnr=statistics.median(trip.psnr for trip in gallery.trips) if gallery.trips else None,
     )
     storage.write(f"{folder}/{REPORT}", page.encode(errors="replace"))
@@ -67,12 +67,9 @@ def model_name(model: Mapping[str, Any]) -> str:
     return name if "commit" in model.get("details", {}) else name.rstrip("/").rpartition("/")[2]
 
 
-def _since(storage: Storage, folder: str, manifest: Manifest, rows: Rows) -> dict[str, Any] | None:
+def _since(folder: str, now: Version) -> Changes | None:
     try:
-        settings = changed_settings(read_manifest(storage, folder), manifest)
-        before = hashed_rows(Table(storage, f"{folder}/{INDEX}"))
-        new_text_encoder = any(name == "text_encoder" for name, _, _ in settings)
-        return {"settings": settings, "changes": changes(before, rows, new_text_encoder)}
+        return changes(Comparison(Version(now.storage, folder, read_manifest(now.storage, folder)), now))
     except DatasetError:
         return None
 
@@ -106,6 +103,5 @@ def _template() -> jinja2.Template:
         share=_share,
         excerpt=excerpt,
         cell=_cell,
-        setting=lambda value: excerpt(json.dumps(value, ensure_ascii=False)),
     )
     return environment.get_template(REPORT)

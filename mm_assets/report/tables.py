@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from mm_assets.errors import DatasetError
 from mm_assets.storage import Storage
@@ -43,6 +44,12 @@ class Table:
                     found.update(zip(here.tolist(), rows.to_pylist(), strict=True))
                 first = end
         return found
+
+    def rows(self, positions: NDArray[np.int64], columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Any number of rows, in the order of `positions`."""
+        for first in range(0, len(positions), _BATCH):
+            some = positions[first : first + _BATCH].tolist()
+            yield from map(self.take(some, columns).__getitem__, some)
 
     @contextmanager
     def _open(self, columns: Sequence[str]) -> Iterator[pq.ParquetFile]:

@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 
 from mm_assets.errors import Reason
+from mm_assets.report import changes
 from mm_assets.report.distributions import distributions
-from mm_assets.report.gallery import stored_gallery
+from mm_assets.report.gallery import Gallery, stored_gallery
 from mm_assets.report.page import write_report
 from mm_assets.report.rejects import ADVICE
 from mm_assets.report.tables import Table as Parquet
 from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.version import Reject
 from mm_assets.storage import open_storage
+from mm_assets.storage.local import LocalStorage
 from tests.columns import ALL, pixels, with_columns
 from tests.projects import TASKS, Project, picture
 from tests.published import Row, publish
@@ -94,12 +97,94 @@ def test_changes_are_counted_against_the_version_before(tmp_path):
     project.set(filters={"min_side": 16})
     said = words(project.build(), "changes")
     assert "since version 1" in said and "filters.min_side null 16" in said
-    assert "Added 4 Removed 1 Re-captioned 2 Re-encoded 3 Moved to the other split 0" in said
-    assert "Removed row-11" in said and "row-0 a photo of cat 0 a new caption 0" in said
+    assert "Added 4 Removed 1 Changed 5 Only moved to another shard 0" in said
+    assert "Changed: media (3)" in said and "Changed: media name (1) row-4 media/4.bmp media/renamed" in said
+    assert "Removed (1) row-11" in said and "row-0 a photo of cat 0 a new caption 0" in said
 
     project.set_text(5, "once more")
     (project.out / "versions/2/index.parquet").write_bytes(b"damaged")
     assert "could not be read" in words(project.build(), "changes")
+
+
+def rewritten(out, path, sections=(), previous=None, warnings=()):
+    """The version at `path`, with its report written."""
+    dataset = Dataset(path)
+    folder = f"versions/{dataset.manifest.version}"
+    write_report(open_storage(out), folder, dataset.manifest, sections, previous, warnings)
+    return dataset
+
+
+@pytest.fixture
+def tar_reads(monkeypatch):
+    """The size of each read from a tar of version 1, which only the comparison has a reason to read."""
+    sizes, read = [], LocalStorage.read
+
+    def counted(self, path, *span):
+        data = read(self, path, *span)
+        sizes.extend([len(data)] if re.fullmatch(r"versions/1/.*\.tar", path) else [])
+        return data
+
+    monkeypatch.setattr(LocalStorage, "read", counted)
+    return sizes
+
+
+def test_only_the_ends_of_the_samples_in_rewritten_tars_are_read(tmp_path, tar_reads):
+    rows = [Row(shape=(16, 1, 64, 64), captions=["a cat", "cat 1"]) for _ in range(12)]
+    publish(tmp_path, rows)
+    rows[5].captions = ["a cat", "cat 2"]
+    said = words(rewritten(tmp_path, publish(tmp_path, rows), previous=1), "changes")
+    assert "Changed: caption (1) row-5" in said and "index alone" not in said
+    assert tar_reads == [32 * 1024] * 4
+
+
+def test_latents_with_one_caption_are_read_only_for_an_example(tmp_path, tar_reads):
+    rows = [Row(shape=(16, 1, 64, 64)) for _ in range(4)]
+    publish(tmp_path, rows)
+    rows[0].captions = ["a dog"]
+    said = words(rewritten(tmp_path, publish(tmp_path, rows), previous=1), "changes")
+    assert "Changed: caption (1)" in said and "index alone" not in said and len(tar_reads) == 1
+
+
+def test_reading_is_bounded_and_the_report_says_how_many_rows_it_left(tmp_path, tar_reads, monkeypatch):
+    monkeypatch.setattr(changes, "READS", ((6, 2048), (2, 1024**2)))
+    for value in (0, 1):
+        path = publish(tmp_path, [Row(tensors={"dino": np.full(1000, value)})] * 12, task="clip")
+    said = words(rewritten(tmp_path, path, previous=1), "changes")
+    assert "Changed: tensor dino (2)" in said and "10 rows in rewritten shards were compared by the index alone" in said
+    assert len(tar_reads) == 8
+
+
+def test_a_damaged_tar_of_the_version_before_costs_only_its_samples(tmp_path):
+    publish(tmp_path, 3, task="clip")
+    (tmp_path / "versions/1/train-00000.tar").write_bytes(b"cut")
+    said = words(rewritten(tmp_path, publish(tmp_path, 4, task="clip"), previous=1), "changes")
+    assert "Added 1" in said and "3 rows in rewritten shards were compared by the index alone" in said
+
+
+def test_warnings_come_first_as_text(tmp_path, browser):
+    dataset = rewritten(tmp_path, publish(tmp_path, 2), warnings=[HOSTILE, "A second."])
+    with browser.new_page() as page:
+        page.goto(f"file://{dataset.path}/report.html")
+        assert page.inner_text("main").split("\n\n")[:2] == [HOSTILE, "A second."]
+    assert 'class="notice' not in report_of(rewritten(tmp_path, dataset.path))
+
+
+@pytest.mark.parametrize("sections", [[], [Gallery([])]])
+def test_latents_without_previews_say_so(tmp_path, sections):
+    said = words(rewritten(tmp_path, publish(tmp_path, 2), sections), "samples")
+    assert "no previews of the latents" in said and "beside its stored latent" not in said
+    assert ("caption of row-1" in said) == (not sections)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_version_whose_only_row_is_excluded_has_a_report_and_so_has_the_next(tmp_path, task):
+    publish(tmp_path, 1, task=task)
+    path = publish(tmp_path, 0, task=task, rejects=[Reject("row-0", 0, "excluded", "It was forgotten.")])
+    empty = rewritten(tmp_path, path, previous=1)
+    assert "no samples" in words(empty, "samples") and "0 faulty, 0 filtered, 1 excluded" in report_of(empty)
+    assert "Removed, and set aside now (1) row-0" in words(empty, "changes")
+    said = words(rewritten(tmp_path, publish(tmp_path, 1, task=task), previous=2), "changes")
+    assert "Added, and set aside before (1) row-0" in said and "Former rejects (1)" in said
 
 
 def test_repeated_media_is_found_by_content_and_across_splits(tmp_path):
@@ -113,7 +198,6 @@ def test_repeated_media_is_found_by_content_and_across_splits(tmp_path):
     said = words(result, "duplicates")
     assert "20 rows share 6 files" in said
     assert f"In both splits: {len(leaked)} files, with {sum(map(len, leaked))} rows" in said
-    assert "Validation overlaps training" in report_of(result)
 
 
 def test_a_card_shows_the_stored_made_columns_as_text_and_no_tensor_as_a_picture(tmp_path):
