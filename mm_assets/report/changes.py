@@ -112,14 +112,15 @@ def _settings(comparison: Comparison) -> Group:
 
 
 def _added_and_removed(comparison: Comparison) -> Iterator[Group]:
-    def group(title: str, version: Version, positions: Positions) -> Group:
+    def group(title: str, version: Version, positions: Positions, form: str = "{caption}") -> Group:
         rows = version.index.rows(positions[:_EXAMPLES], ["key", "caption"])
-        return Group(title, len(positions), [Example(row["key"], "", row["caption"]) for row in rows])
+        return Group(title, len(positions), [Example(row["key"], "", form.format_map(row)) for row in rows])
 
     yield group("Added", comparison.new, comparison.added[~comparison.came_back])
     yield group("Added, and set aside before", comparison.new, comparison.added[comparison.came_back])
     yield group("Removed", comparison.old, comparison.removed[~comparison.set_aside])
-    yield group("Removed, and set aside now", comparison.old, comparison.removed[comparison.set_aside])
+    # A row may have been excluded for what its caption says.
+    yield group("Removed, and set aside now", comparison.old, comparison.removed[comparison.set_aside], "")
 
 
 def _of_kind(kind: str, count: int, rows: list[ComparedRow]) -> Group:

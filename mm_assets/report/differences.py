@@ -24,7 +24,7 @@ from mm_assets.report.row_changes import Change, Clips, RowComparer, Version
 from mm_assets.shards.manifest import Manifest
 from mm_assets.urls import is_url
 
-_PLACE = ("key", "member", "shard", "offset", "size")
+_PLACE = ("key", "clip", "member", "shard", "offset", "size")
 _AT_ONCE = 8192
 
 Flags = NDArray[np.bool_]
@@ -161,26 +161,27 @@ class Comparison:
     def _differing_columns(self) -> list[set[str]]:
         """The sets of columns in which some row differs. Each row's `patterns` becomes the position of its set."""
         sets: list[set[str]] = [set()]
-        for column in self.new.columns:
-            if column in self.old.columns and column not in _PLACE and (differs := self._differs(column)).any():
+        for column, differs in self._differences():
+            if differs.any():
                 found, self.patterns = np.unique(2 * self.patterns + differs, return_inverse=True)
                 sets = [sets[number // 2] | ({column} if number % 2 else set()) for number in found.tolist()]
         return sets
 
-    def _differs(self, column: str) -> Flags:
+    def _differences(self) -> Iterator[tuple[str, Flags]]:
+        """For each column that both indexes have, the common rows that differ in it."""
         as_many = self._old.clips == self._new.clips
-        if column == "clip":
-            return np.asarray(~as_many)
+        yield "clip", ~as_many
 
-        def hashes(version: Version, rows: _Rows, common: Positions) -> Hashes:
+        def hashes(version: Version, side: int, column: str) -> Hashes:
             """Of all a row's clips or, where their number has changed, of the first."""
-            each = hashed_column(version.index, column)
-            if all(side.clips.max(initial=1) == 1 for side in self._all):
+            each, rows, common = hashed_column(version.index, column), self._all[side], self._common[side]
+            if all(either.clips.max(initial=1) == 1 for either in self._all):
                 return each[common]
             return np.where(as_many, hashed_runs(each, rows.clips)[common], each[rows.starts[common]])
 
-        old, new = map(hashes, (self.old, self.new), self._all, self._common)
-        return np.asarray(old != new)
+        for column in self.new.columns:
+            if column in self.old.columns and column not in _PLACE:
+                yield column, hashes(self.old, 0, column) != hashes(self.new, 1, column)
 
 
 def _rows_of(version: Version) -> _Rows:

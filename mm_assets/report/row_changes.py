@@ -43,8 +43,9 @@ class Change:
 
     @property
     def kind(self) -> str:
-        """What changes are counted by."""
-        return self.what if self.name is None or self.what in ("conversation", "media") else f"{self.what} {self.name}"
+        """What changes are counted by: each column apart, and all turns or files together."""
+        apart = self.what.startswith(("column", "tensor", "field", "re-encoded"))
+        return f"{self.what} {self.name}" if apart else self.what
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,7 @@ def test_a_version_whose_only_row_is_excluded_has_a_report_and_so_has_the_next(t
     empty = rewritten(tmp_path, path, previous=1)
     assert "no samples" in words(empty, "samples") and "0 faulty, 0 filtered, 1 excluded" in report_of(empty)
     assert "Removed, and set aside now (1) row-0" in words(empty, "changes")
+    assert "caption of row-0" not in report_of(empty)
     said = words(rewritten(tmp_path, publish(tmp_path, 1, task=task), previous=2), "changes")
     assert "Added, and set aside before (1) row-0" in said and "Former rejects (1)" in said
 
