@@ -206,6 +206,9 @@ def rollback(
 def forget(
     recipe: RecipePath,
     keys: Annotated[list[str], typer.Argument(metavar="KEY...", help="The rows' keys.")],
+    even_if_unknown: Annotated[
+        bool, typer.Option("--even-if-unknown", help="Take a key that no version has, which is else a likely typo.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Erase rows from every version, pinned ones too, and from work/, and keep them out."""
@@ -214,7 +217,7 @@ def forget(
         from mm_assets.recipe import load_recipe
         from mm_assets.stages.graph import pipeline
 
-        erased = forget_rows(pipeline(load_recipe(recipe)), keys)
+        erased = forget_rows(pipeline(load_recipe(recipe)), keys, even_if_unknown)
         show(dataclasses.asdict(erased), texts.forget_text(erased))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mm_assets.engine.cleaning import FILE_NAME
 from mm_assets.engine.documents import across, new_stem, read_document, write_document
 from mm_assets.engine.parts import Entry, Origin, Part, PartWriter
 from mm_assets.engine.versions import Span, kept_manifests
@@ -47,7 +48,7 @@ class Listing:
 
 def listing_path(content: str) -> str:
     """`content` is a version's fingerprint, so a version that is rewritten changes its listing in the same step."""
-    return f"{CATALOG}/{fingerprint(content)}.json"
+    return f"{CATALOG}/{fingerprint(content)[:16]}.json"
 
 
 def read_listing(storage: Storage, content: str) -> Listing | None:
@@ -91,4 +92,8 @@ def remove_unlisted(storage: Storage) -> None:
     needed = set()
     for content in {manifest.fingerprint for _, manifest in kept_manifests(storage)}:
         needed |= {listing_path(content), *(read_listing(storage, content) or Listing()).paths()}
-    across(storage, storage.remove, sorted({f"{CATALOG}/{name}" for name in storage.names(CATALOG)} - needed))
+    across(
+        storage,
+        storage.remove,
+        sorted({f"{CATALOG}/{name}" for name in storage.names(CATALOG) if FILE_NAME.fullmatch(name)} - needed),
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,22 @@ class Input:
             if not same:
                 raise _changed()
 
+    @contextmanager
+    def confirmed(self) -> Iterator[None]:
+        """Around decoding. A fault is stored under the digest just as a result is, and a swap may be undone in time."""
+        signature = self.signature()
+        try:
+            yield
+        except BadSample:
+            self._confirm_since(signature)
+            raise
+        self._confirm_since(signature)
+
+    def _confirm_since(self, signature: str) -> None:
+        self.confirm()
+        if self.signature() != signature:
+            raise _changed()
+
     def signature(self) -> str:
         """Changes when the file does, and costs less to learn than its digest."""
         try:
@@ -77,12 +94,8 @@ def _joined(function: Callable[[Any], Iterator[R]], settings: tuple[object, ...]
 
 def clips_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, Clip | BadSample]]:
     media, settings, grid, limits, spans = job
-    try:
+    with media.confirmed():
         yield from decode(media.content, settings, grid, limits, spans)
-    except BadSample:
-        media.confirm()
-        raise
-    media.confirm()
 
 
 def frames_of(job: tuple[Input, list[Span], int, int, Limits]) -> Iterator[tuple[SpacedFrames | BadSample]]:
@@ -102,20 +115,17 @@ def frames_of(job: tuple[Input, list[Span], int, int, Limits]) -> Iterator[tuple
 
 def picture_of(job: tuple[list[Input], Media, Limits]) -> Iterator[Picture]:
     inputs, settings, limits = job
-    try:
-        picture = make_picture(inputs[0].content, settings, limits, *(hint.content for hint in inputs[1:]))
-    finally:
+    with ExitStack() as confirming:
         for media in inputs:
-            media.confirm()
+            confirming.enter_context(media.confirmed())
+        picture = make_picture(inputs[0].content, settings, limits, *(hint.content for hint in inputs[1:]))
     yield picture
 
 
 def checked(job: tuple[Input, Limits]) -> Iterator[Probe]:
     media, limits = job
-    try:
+    with media.confirmed():
         found = check_decodes(media.content, limits)
-    finally:
-        media.confirm()
     yield found
 
 

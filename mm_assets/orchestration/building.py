@@ -25,7 +25,7 @@ from mm_assets.orchestration.instance import open_instance
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, Names
 from mm_assets.orchestration.resources import compute_size, models_of, recipe_resources
 from mm_assets.orchestration.runs import ShardRange, close_dead_runs, minding_the_pool, shard_ranges, this_process
-from mm_assets.planning.refusals import check_recipe
+from mm_assets.planning.refusals import check_recipe, leaving_no_output
 from mm_assets.publishing.dataset import is_published
 from mm_assets.publishing.record import published_warnings
 from mm_assets.publishing.warnings import plan_warnings
@@ -67,6 +67,7 @@ def build(
     tally, damage = Tally(pipeline), set[str]()
     check_recipe(pipeline, models_of(pipeline, recipe_resources(pipeline, given).__getitem__))
     with ExitStack() as held:
+        held.enter_context(leaving_no_output(recipe))
         held.enter_context(_only_build(storage, BUILD_LOCK, f"of {storage.url()}", listener))
         if instance is None:
             instance = held.enter_context(open_instance())

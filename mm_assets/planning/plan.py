@@ -12,7 +12,7 @@ from mm_assets.engine.plan import PLAN_LOCK, Plan
 from mm_assets.engine.running import output_of
 from mm_assets.planning.disk_space import require_room
 from mm_assets.planning.drafting import drafting, store_plan
-from mm_assets.planning.refusals import require_own_output
+from mm_assets.planning.refusals import require_links, require_own_output
 from mm_assets.publishing.forgetting import finish_forgetting
 from mm_assets.publishing.mending import distrust_damaged_tars
 from mm_assets.publishing.record import changed_versions
@@ -36,6 +36,7 @@ def make_plan(pipeline: Pipeline, models: Models, retry: bool = False) -> Planne
     """
     start, storage = time.perf_counter(), output_of(pipeline.recipe)
     require_own_output(pipeline)
+    require_links(pipeline.recipe)
     with storage.lock(PLAN_LOCK), discarding_damage(storage):
         finish_forgetting(pipeline, storage)
         distrust_damaged_tars(storage, changed_versions(storage))

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mm_assets.encoders.models import VideoModel
+from mm_assets.engine.catalog import CATALOG
 from mm_assets.engine.cleaning import FILE_NAME, SHARD_NAME
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_PATH, read_plan
@@ -15,6 +16,7 @@ from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.engine.versions import version_manifest, version_numbers
 from mm_assets.errors import RecipeError
 from mm_assets.planning.drafting import identify
+from mm_assets.publishing.rewriting import FORGETTING
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.folders import check_output
 from mm_assets.recipe.hooks import is_hook
@@ -31,9 +33,9 @@ def require_own_output(pipeline: Pipeline) -> None:
     storage = output_of(pipeline.recipe)
     if storage.stat(PLAN_PATH) or any(version_manifest(storage, number) for number in version_numbers(storage)):
         return
-    cleaned = [f"work/{name}" for name in sorted({"plan", "staging", *pipeline.stages})]
+    cleaned = [f"work/{name}" for name in sorted({"plan", "staging", *pipeline.stages})] + [CATALOG]
     taken = [folder for folder in cleaned if not all(map(_is_ours, storage.names(folder)))]
-    taken += [name for name in ("versions", "current", "catalog", "forgetting") if storage.names(name)]
+    taken += [name for name in ("versions", "current", FORGETTING) if storage.names(name)]
     if not storage.current() and storage.stat("current"):
         taken.append("current")
     if taken:

@@ -32,6 +32,8 @@ from mm_assets.words import counted, some
 EXAMPLES = 24
 """Rows from which sizes are estimated."""
 
+_EXAMPLE_BYTES = 64 * 1024**2
+
 _encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
 
 
@@ -146,7 +148,8 @@ class Scan:
             if not fault:
                 embedded = [cell for cell in row.media if isinstance(cell, bytes)]
                 self.table_bytes += len(record) + sum(map(len, embedded))
-                if embedded and len(self.examples) < EXAMPLES:
+                has_room = len(self.examples) < EXAMPLES and self.table_bytes < _EXAMPLE_BYTES
+                if embedded and (has_room or not self.examples):
                     self.examples.append(len(ids) - 1)
                 elif not keep_bytes:
                     continue

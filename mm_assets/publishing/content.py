@@ -109,13 +109,17 @@ def built_content(
     rejects, packed = gather_rejects(storage, plan, states), _receipts(states, pipeline.last)
     require_fit(pipeline.recipe, plan, sum(receipt.rows for receipt in packed), rejects)
     added = [stage.conclude(storage, plan, _receipts(states, stage.name)) for stage in pipeline]
-    shards = sharing_tars(storage, [_written_shard(receipt) for receipt in packed if receipt.rows])
+    shards = sharing_tars(storage, written_shards(pipeline, states))
     across(storage, functools.partial(_check, storage), shards)
     return Content(pipeline, storage, plan, states, shards, rejects, added, run_id)
 
 
 def _receipts(states: Mapping[str, ShardState], stage: str) -> list[Receipt]:
     return [state.fresh[stage] for state in states.values()]
+
+
+def written_shards(pipeline: Pipeline, states: Mapping[str, ShardState]) -> list[WrittenShard]:
+    return [_written_shard(receipt) for receipt in _receipts(states, pipeline.last) if receipt.rows]
 
 
 def _written_shard(receipt: Receipt) -> WrittenShard:

@@ -17,7 +17,7 @@ from mm_assets.engine.versions import version_manifest
 from mm_assets.errors import BuildError, Unfit
 from mm_assets.fingerprints import fingerprint
 from mm_assets.publishing.cataloguing import catalogue, is_catalogued, keep_originals, shard_inputs
-from mm_assets.publishing.content import Content, built_content, with_content
+from mm_assets.publishing.content import Content, built_content, with_content, written_shards
 from mm_assets.publishing.forgotten import read_forgotten
 from mm_assets.publishing.mending import mend_versions, unmended_warnings
 from mm_assets.publishing.record import Record, changed_versions, read_record, version_folders, write_record
@@ -99,12 +99,12 @@ def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> 
         succession = _succession(content, replaced) if replaced and not rollback else []
 
         inputs = {f"{shard}.tar": shard_inputs(freshness, state) for shard, state in states.items()}
-        mended = mend_versions(storage, content.shards, inputs)
+        mended = mend_versions(storage, written_shards(pipeline, states), inputs)
         manifest = with_content(content, succession)
         catalogue(freshness, states, content.shards, manifest)
         if replaced and not rollback:
             keep_originals(storage, pipeline.first, replaced, manifest)
-            if is_takeover(recipe, replaced):
+            if is_takeover(storage, recipe, plan, replaced):
                 write_pin(storage, replaced.version)
         current = rollback.version if rollback else manifest.version
         write_rollback(storage, rollback)
@@ -124,7 +124,7 @@ def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> 
 def _succession(content: Content, before: Manifest) -> list[str]:
     """The warnings on replacing `before`. Raises `Unfit` if too many of its rows would go."""
     recipe, removed = content.pipeline.recipe, rows_removed(content.storage, before, content.shards, content.rejects)
-    takeover = takeover_warning(recipe, before)
+    takeover = takeover_warning(content.storage, recipe, content.plan, before)
     if refusal := removal_refusal(recipe, before, removed):
         whose = f" That version is another recipe's, `{before.name}`: check `output`." if takeover else ""
         raise Unfit(f"Nothing was published: {refusal}{whose}")

@@ -49,7 +49,7 @@ class Erased:
     out_of_reach: Sequence[str] = OUT_OF_REACH
 
 
-def forget(pipeline: Pipeline, typed: Sequence[str]) -> Erased:
+def forget(pipeline: Pipeline, typed: Sequence[str], even_if_unknown: bool = False) -> Erased:
     """Erase the rows from the recipe's output and from its trial. A key that is in neither changes nothing."""
     output, keys = output_of(pipeline.recipe), {public_url(key) for key in typed}
     trial = open_storage(f"{output.url()}-trial")
@@ -59,7 +59,7 @@ def forget(pipeline: Pipeline, typed: Sequence[str]) -> Erased:
     # A key is a URL's public form already, unless it was copied from the source.
     known = {key for storage in outputs for key in _known(storage, {*keys, *typed})}
     keys = {key if key in known else public_url(key) for key in typed}
-    if unknown := sorted(keys - known):
+    if (unknown := sorted(keys - known)) and not even_if_unknown:
         raise UsageError(_no_such_keys(outputs[0], unknown))
     twins, versions = sorted({key for storage in outputs for key in _same_media(storage, keys)}), list[str]()
     for storage in outputs:
@@ -95,7 +95,7 @@ def _no_such_keys(storage: Storage, unknown: list[str]) -> str:
     tables = [Table(storage, f"{folder}/{name}") for folder in folders for name in (INDEX, REJECTS_FILE)]
     nearest = "".join(f"\n  {key}" for key in nearest_keys(tables, unknown[0].encode(errors="replace").decode()))
     advice = f" The nearest keys are:{nearest}" if nearest else ""
-    return f"No row of {storage.url()} has the key {some([repr(key) for key in unknown])}. Nothing was erased.{advice}"
+    return f"No row of {storage.url()} has the key {some([repr(key) for key in unknown])}. Nothing was erased. For a row that has left every version or is not built yet, add --even-if-unknown.{advice}"
 
 
 def _same_media(storage: Storage, keys: set[str]) -> set[str]:

@@ -21,6 +21,7 @@ from mm_assets.recipe import Recipe
 from mm_assets.report.comparisons import duplicates, hashed_rows
 from mm_assets.report.tables import Table
 from mm_assets.shards.manifest import Manifest
+from mm_assets.shards.provenance import read_provenance
 from mm_assets.shards.version import INDEX
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, open_storage
@@ -58,7 +59,7 @@ def foreseen_warnings(pipeline: Pipeline, storage: Storage, plan: Plan, states: 
         left = sum(shard.rows for shard in plan.shards)
         # The rows that the stages set aside last time are still among those that are left.
         removed = max(before.packed - left, min(before.rows - plan.rows + excluded, before.packed)) - max(excluded, 0)
-        warnings += filter(None, (takeover_warning(recipe, before), removal_warning(before, removed)))
+        warnings += filter(None, (takeover_warning(storage, recipe, plan, before), removal_warning(before, removed)))
         if refusal := removal_refusal(recipe, before, removed):
             warnings.append(f"Nothing would be published: {refusal}")
     return warnings
@@ -71,14 +72,17 @@ def rollback_warning(rollback: Rollback) -> str:
     )
 
 
-def is_takeover(recipe: Recipe, before: Manifest) -> bool:
+def is_takeover(storage: Storage, recipe: Recipe, plan: Plan, before: Manifest) -> bool:
     """A recipe that was only renamed, or only given another source, is still the same dataset's."""
-    ours, theirs = recipe.public(), before.recipe
-    return before.name != recipe.name and any(theirs.get(key) != ours[key] for key in ("source", "task", "media"))
+    if before.name == recipe.name:
+        return False
+    ours, provenance = recipe.public(), read_provenance(storage, f"versions/{before.version}")
+    same_rows = provenance.source["rows"] == plan.reading.digests["rows"] if provenance else before.rows == plan.rows
+    return not same_rows or any(before.recipe.get(key) != ours[key] for key in ("source", "task", "media"))
 
 
-def takeover_warning(recipe: Recipe, before: Manifest) -> str | None:
-    if not is_takeover(recipe, before):
+def takeover_warning(storage: Storage, recipe: Recipe, plan: Plan, before: Manifest) -> str | None:
+    if not is_takeover(storage, recipe, plan, before):
         return None
     return (
         f"This output held the dataset of another recipe, `{before.name}`, whose trainers now read `{recipe.name}` "

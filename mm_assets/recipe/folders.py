@@ -12,8 +12,11 @@ from mm_assets.urls import has_credentials, is_url
 
 
 def check_output(recipe: Recipe) -> None:
-    if has_credentials(recipe.output):
-        raise RecipeError("Take the credentials out of `output`, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    for key, places in (("output", [recipe.output]), ("reuse", recipe.reuse)):
+        if any(map(has_credentials, places)):
+            raise RecipeError(
+                f"Take the credentials out of `{key}`, and set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
     if not is_url(recipe.output) and (obstacle := why_unwritable(Path(recipe.resolve(recipe.output)))):
         raise RecipeError(f"Cannot write the dataset: {obstacle}. Set `output` to another folder.")
     if recipe.resolve(recipe.output).rstrip("/") == recipe.resolve(recipe.source.path).rstrip("/"):

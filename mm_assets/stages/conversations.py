@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from mm_assets.engine.lookup import Conditions, within_pixel_limit
+from mm_assets.engine.lookup import Conditions, stamps, within_pixel_limit
 from mm_assets.engine.parts import Entry, refusal
 from mm_assets.engine.plan import Plan
+from mm_assets.engine.recovery import PublishedSample, Recovered
 from mm_assets.engine.rows import MediaRef, Row
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Example, Filler, Size
@@ -24,6 +27,7 @@ from mm_assets.shards.sample import Sample
 _VERSION = 1
 _PICTURE_FORMATS = ("gif", "webp", "png", "avif")
 """These may move and still be opened as a picture."""
+_VIDEO_FORMATS = ("mp4", "mov", "mkv", "webm", "avi")
 
 
 class Conversations(CachedStage):
@@ -31,6 +35,7 @@ class Conversations(CachedStage):
     description = "Each conversation checked against its media, which is decoded once to prove that it can be."
     counts_as = "media"
     shards_at_once = 2
+    recovers = True
 
     def settings(self, plan: Plan) -> object:
         return _VERSION, self.recipe.limits.listed(*LIMIT_KEYS)
@@ -40,6 +45,20 @@ class Conversations(CachedStage):
 
     def conditions(self) -> Conditions:
         return within_pixel_limit(self.recipe)
+
+    def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
+        """The index describes only a row's first media."""
+        row = sample.row
+
+        def meta() -> dict[str, Any]:
+            extension, source = row["files"][0].partition(".")[2], [row["source_width"], row["source_height"]]
+            still = json.loads(sample.files()["json"])["conversation"]["media"][0] == "image"
+            found = {"extension": extension, "source": source, "still": still}
+            is_sure = (still or extension in _VIDEO_FORMATS) and self.conditions()(found)
+            return found | {"conditions": stamps(self.recipe, self.conditions())(found) if is_sure else None}
+
+        if row.get("files"):
+            yield Recovered(fingerprint(_VERSION, row["media_digest"]), meta, b"")
 
     def run(self, run: ShardRun) -> Outcome:
         wanted = {name: ref for row in run.rows for name, ref in zip(_fingerprints(row), row.media, strict=True)}

@@ -1,5 +1,8 @@
 """Real `mm-assets build` processes, and ways to end them."""
 
+import itertools
+import multiprocessing
+import os
 import signal
 import subprocess
 import sys
@@ -36,6 +39,34 @@ def wait_for_file(process, folder, *patterns):
     while not seen() - before:
         assert process.poll() is None, f"the build ended before it wrote {patterns}: {process.stderr.read()}"
         time.sleep(0.002)
+
+
+def killed_at_change(number, folder, *arguments):
+    """Run a command that gets SIGKILL just before its so-manyth change to a folder. False if it made fewer."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mm_assets.cli.commands", "mm_assets.planning.plan", "tests.stages.processes"])
+    process = context.Process(target=run_until, args=(number, folder, list(map(str, arguments))))
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode != 0
+
+
+def run_until(number, folder, arguments, after=""):
+    """Changes count once a file whose path ends in `after` has been put in place."""
+    from mm_assets.cli.commands import app
+
+    changes, counting = itertools.count(), [not after]
+
+    def count(event, given):
+        is_change = event in ("os.rename", "os.link", "os.remove", "os.rmdir")
+        if is_change and counting[0] and next(changes) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+        counting[0] |= event == "os.rename" and str(given[1]).endswith(after)
+
+    os.chdir(folder)
+    sys.addaudithook(count)
+    app(arguments)
 
 
 def descendants(pid):

@@ -20,7 +20,7 @@ def work_of(result):
 
 def assert_sound(project, result):
     """The version verifies, has each row once, and holds what a build from nothing does."""
-    assert verify(project.out / "current").problems == []
+    assert verify(result.path).problems == []
     dataset = Dataset(result.path)
     packed, rejected = set(dataset.index(["key"])["key"].to_pylist()), dataset.rejects()["row"].to_pylist()
     assert len(packed) + len(set(rejected)) == len(packed) + len(rejected) == len(project.rows) == result.rows
@@ -51,6 +51,14 @@ def size_of(folder):
 
 def cut_short(file):
     os.truncate(file, file.stat().st_size // 2)
+
+
+def flip_bit(file, mark, distance):
+    """As a disk does it: the size and the mtime stay. The bit is `distance` bytes from the first `mark`."""
+    before, content = file.stat(), bytearray(file.read_bytes())
+    content[content.index(mark) + distance] ^= 1
+    file.write_bytes(content)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def build_with(project, after, disturb):

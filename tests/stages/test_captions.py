@@ -54,7 +54,7 @@ def test_another_cleaning_encodes_only_the_captions_that_it_changes(tmp_path):
     typed = {"plain": "a cat", "spaced": " a  dog ", "escaped": "cats &amp; dogs"}
     project = table(tmp_path, {key: {"caption": text} for key, text in typed.items()})
     assert column_of(project.build(), "caption") == typed | {"spaced": "a dog"}
-    for clean, expected, texts in [("wan", {"spaced": "a dog", "escaped": "cats & dogs"}, 1), ("none", {}, 2)]:
+    for clean, expected, texts in [("wan", {"spaced": "a dog", "escaped": "cats & dogs"}, 1), ("none", {}, 1)]:
         project.set(captions={"clean": clean})
         result = project.build()
         assert (column_of(result, "caption"), work_of(result)) == (typed | expected, (texts, 0))

@@ -8,6 +8,7 @@ import pytest
 
 import mm_assets
 from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.verify import verify
 from tests.projects import Project, tiny_t5
 from tests.serving import serve
 from tests.stages.steps import assert_sound, cut_short, work_of
@@ -22,7 +23,6 @@ KINDS = [
     "conversation paths",
     "conversation urls keyed",
 ]
-MEDIA_STAGE = {"diffusion": "video_latents", "clip": "pictures", "control": "pictures", "conversation": "conversations"}
 
 
 def on(*words, but=()):
@@ -237,19 +237,21 @@ def test_another_split_or_shard_size_packs_the_shards_that_differ(project, key, 
 
 @on("paths")
 @pytest.mark.parametrize("damage", [os.remove, cut_short])
-def test_a_lost_tar_is_packed_again_into_the_same_version(project, damage):
-    damage(min((project.out / "current").glob("*.tar")))
-    result = rebuilt(project, says=["1 shard: a file of it is lost or damaged"])
-    assert (result.shards_written, result.version) == (1, project.before.version)
+def test_a_lost_tar_is_made_again_into_the_same_version(project, damage):
+    shard = Dataset(project.before.path).manifest.shards[0]
+    for tar in project.out.glob(f"versions/*/{shard.name}"):
+        damage(tar)
+    status, result = project.status(), project.build()
+    assert "1 shard: a file of it is lost or damaged" in status.reasons
+    assert (status.texts_to_encode, status.media_to_encode) == work_of(result)[:2]
+    assert max(work_of(result)[:2]) <= shard.samples and result.shards_written == 1
+    assert verify(project.before.path).problems == []
+    assert_sound(project, result)
 
 
 @on(but=["keyed"])
 @pytest.mark.parametrize("damage", [os.remove, cut_short])
-def test_a_lost_part_is_encoded_again(project, damage):
-    shard = Dataset(project.before.path).manifest.shards[0]
-    stages = [MEDIA_STAGE[project.task], *(["text_embeddings"] if project.task == "diffusion" else [])]
-    for stage in stages:
-        (part,) = (project.out / "work" / stage / shard.name.removesuffix(".tar")).glob("*.arrow")
+def test_with_the_catalog_lost_the_results_are_read_from_the_tars(project, damage):
+    for part in project.out.glob("catalog/*.arrow"):
         damage(part)
-        counts = {"texts" if stage == "text_embeddings" else "media": shard.samples}
-        assert rebuilt(project, **counts, says=["1 shard: a file of it is lost or damaged"]).shards_written <= 1
+    assert rebuilt(project).version == project.before.version

@@ -5,15 +5,22 @@ import subprocess
 
 import pytest
 
+import mm_assets
+from mm_assets.encoders.models import CustomVideoModel
 from mm_assets.errors import BuildError
+from mm_assets.publishing.versions import set_pinned
 from mm_assets.shards.verify import verify
+from tests.cli.running import run
+from tests.compute.watched import SETTINGS, Letters
 from tests.projects import TASKS, Project, assert_same_samples, picture, rejects_of, tars_of, tiny_t5
-from tests.stages.steps import assert_sound, build_with, cut_short, files_in, work_of
+from tests.stages.networks import Pooling
+from tests.stages.steps import assert_sound, build_with, cut_short, files_in, flip_bit, work_of
 
 
 def kinds_of_files(project):
     """Each file of the current version and of `work/`, by a name that does not change when it is written again."""
     found = {f"current/{name}": project.out / "current" / name for name in files_in(project.out / "current")}
+    del found["current/provenance.json"]
     for name in files_in(project.out / "work"):
         found["work/" + re.sub("[0-9a-f]{16}", "*", name)] = project.out / "work" / name
     return {kind: file for kind, file in found.items() if not re.search("locks/|train-0000[1-9]", kind)}
@@ -36,8 +43,7 @@ def test_any_one_file_is_mended_with_the_least_work(tmp_path, task, cells, damag
         assert not project.status().up_to_date or kind.endswith(".npy"), kind
         result = project.build()
         texts, media, shards = work_of(result)
-        part = kind.split("/")[1] if kind.endswith(".arrow") else None
-        assert (texts > 0, media > 0) == (part == "text_embeddings", part in ("video_latents", "pictures")), kind
+        assert (texts, media) == (0, 0) or kind.endswith(".tar"), kind
         # A version's `.idx` may be a hard link to the stage's own.
         assert shards == ("packed_shards" in kind or kind.endswith(".tar")) or (kind.endswith(".idx") and shards), kind
         assert result.version == first.version, kind
@@ -65,7 +71,7 @@ def test_a_shared_file_is_mended_in_older_versions_too(tmp_path, name):
     project.build()
     cut_short(project.out / "current" / name)
     assert verify(old.path).problems
-    assert work_of(project.build()) == (0, 0, 1)
+    assert work_of(project.build()) == (0, 2 if name.endswith(".tar") else 0, 1), "half of the tar is left"
     assert verify(old.path).problems == verify(project.out).problems == []
 
 
@@ -78,23 +84,100 @@ def test_without_work_the_rows_keep_their_shards_and_the_version_stays(tmp_path)
     assert project.build().version == before.version
 
 
-def test_without_versions_the_shards_are_only_packed(tmp_path):
+def test_without_versions_the_shards_are_made_again(tmp_path):
     project = Project(tmp_path / "p", "clip")
     tars = tars_of(project.build().path)
     shutil.rmtree(project.out / "versions")
     result = project.build()
-    assert (work_of(result), result.version, tars_of(result.path)) == ((0, 0, 3), 2, tars)
+    assert (work_of(result), result.version, tars_of(result.path)) == ((0, 10, 3), 2, tars)
 
 
-def test_a_flipped_bit_in_a_part_costs_only_its_sample(tmp_path):
+def test_a_flipped_bit_in_a_tar_costs_only_its_sample_and_is_never_packed_again(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=4)
+    old = project.build()
+    flip_bit(project.out / "current/train-00000.tar", b"JFIF", 300)
+    project.set_text(1, "another caption")
+    result = mm_assets.build(project.path)
+    assert work_of(result) == (0, 1, 1)
+    assert_sound(project, result)
+    assert verify(old.path).problems, "no recipe makes that tar any more"
+
+
+@pytest.mark.parametrize("removed", ["versions/1", "versions/2"])
+@pytest.mark.parametrize("damage", ["a flipped bit", "cut short"])
+def test_a_damaged_tar_that_a_pinned_version_shares_is_mended_by_doing_as_verify_says(tmp_path, removed, damage):
+    project = Project(tmp_path / "p", "clip", rows=4)
+    tars = tars_of(set_pinned(project.build().path).path)
+    project.add_rows(1)
+    project.build()
+    tar = project.out / removed / "train-00000.tar"
+    cut_short(tar) if damage == "cut short" else flip_bit(tar, b"JFIF", 300)
+    said = run(project.folder, "verify", tar.parent).stdout
+    assert "train-00000.tar" in said and "Remove the damaged files; `mm-assets build`" in said
+    tar.unlink()
+    result = project.build()
+    assert (result.version, result.warnings, tars_of(project.out / "versions/1")) == (2, [], tars)
+    assert verify(project.out / "versions/1").problems == verify(project.out).problems == []
+
+
+def test_a_lost_tar_whose_samples_round_otherwise_the_second_time_is_mended_and_said(tmp_path):
+    class Drifting(Pooling):
+        def encode(self, pixels):
+            return super().encode(pixels) * (1 + self.drift)
+
+    project, network = Project(tmp_path / "p", rows=3, **SETTINGS), Drifting()
+    models, network.drift = {"text": Letters(), "video": CustomVideoModel(network, "network")}, 0
+    old = project.build(models)
+    (project.out / "current/train-00000.tar").unlink()
+    network.drift = 2**-8
+    result = project.build(models)
+    assert verify(old.path).problems == verify(result.path).problems == []
+    assert tars_of(old.path) == tars_of(result.path) and "within rounding" in result.warnings[0]
+
+
+def test_a_loss_that_nothing_can_mend_is_a_warning(tmp_path):
     project = Project(tmp_path / "p", "clip", rows=4)
     project.build()
-    (part,) = project.out.glob("work/pictures/*/*.arrow")
-    content = bytearray(part.read_bytes())
-    content[content.index(b"JFIF") + 300] ^= 1
-    part.write_bytes(content)
+    project.set_text(0, "another caption")
+    project.build()
+    (project.out / "versions/1/train-00000.tar").unlink()
+    assert [warning[:37] for warning in project.build().warnings] == ["Version 1 has lost train-00000.tar, w"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "mark"),
+    [
+        ("captions/*/*.parquet", None),
+        ("raw_parquet/*/*.parquet", None),
+        ("plan/*.train-00000.parquet", None),
+        ("plan/*.places.npy", None),
+        ("packed_shards/*/*.parquet", None),
+        ("packed_shards/*/receipt.json", b'"samples":'),
+        ("plan/plan.json", b'"rows":'),
+    ],
+)
+def test_a_flipped_bit_in_work_is_never_published(tmp_path, pattern, mark):
+    project = Project(tmp_path / "p", "clip", rows=4, keyed=True)
+    project.build()
+    (file,) = project.out.glob(f"work/{pattern}")
+    flip_bit(file, mark or b"", len(mark) if mark else file.stat().st_size // 3)
+    if "packed_shards" in pattern:
+        project.add_rows(1)
+    else:
+        project.set(limits={"pixels": 10**6} if "plan" in pattern else {})
+        shutil.rmtree(project.out / "work/packed_shards")
+    result = mm_assets.build(project.path)
+    assert result.media_encoded == ("packed_shards" in pattern)
+    assert_sound(project, result)
+
+
+def test_a_tar_that_is_damaged_before_it_is_published_is_packed_again(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=4)
+    with pytest.raises(BuildError, match="lost or damaged"):
+        build_with(project, "packed_shards", lambda: flip_bit(*project.out.glob("work/*/*/*.tar"), b"JFIF", 300))
     result = project.build()
-    assert (work_of(result), result.version) == ((0, 1, 0), 1)
+    assert work_of(result) == (0, 0, 1)
+    assert_sound(project, result)
 
 
 @pytest.mark.parametrize(

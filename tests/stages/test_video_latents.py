@@ -50,7 +50,7 @@ def test_a_passing_shortage_tiles_one_shard_and_is_recorded_and_reported(tmp_pat
 
     project.remove_row(1)
     again = project.build(models)
-    assert again.tiled == 0 and "in tiles" not in build_text(again)
+    assert again.tiled == 0 and "in tiles, for lack of memory: 2 samples in train-00000" in again.warnings[-1]
 
 
 def test_a_batch_is_under_way_before_the_last_is_written_and_the_part_is_the_same(tmp_path, monkeypatch):
