@@ -11,8 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from mm_assets.engine.cleaning import FILE_NAME
-from mm_assets.engine.documents import across, new_stem, read_document, write_document
+from mm_assets.engine.documents import FILE_NAME, across, new_stem, read_document, write_document
 from mm_assets.engine.parts import Entry, Origin, Part, PartWriter
 from mm_assets.engine.versions import Span, kept_manifests
 from mm_assets.fingerprints import fingerprint, hash64

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 
 from mm_assets.engine import frames
-from mm_assets.engine.documents import across
+from mm_assets.engine.documents import FILE_NAME, across
 from mm_assets.engine.freshness import Pending
 from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.plan import PLAN_FOLDER, PLAN_PATH, Plan
@@ -15,7 +15,6 @@ from mm_assets.engine.receipts import folder_of, lock_name, read_receipt, receip
 from mm_assets.storage import LockHeld, Storage
 
 SHARD_NAME = re.compile(r"(train|val)-\d+")
-FILE_NAME = re.compile(r"receipt\.json|[0-9a-f]{16}\..+|\..+\.tmp")
 
 
 @contextmanager

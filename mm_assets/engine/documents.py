@@ -22,6 +22,9 @@ from mm_assets.urls import is_url
 T = TypeVar("T")
 R = TypeVar("R")
 
+FILE_NAME = re.compile(r"receipt\.json|[0-9a-f]{16}\..+|\..+\.tmp")
+"""Matches the names that a build gives to its own files."""
+
 _ROWS_IN_GROUP = 10_000
 _SEAL = re.compile(rb'\{"seal":"(.{16})",', re.DOTALL)
 """A document starts with a digest of the rest, unless an earlier release wrote it."""

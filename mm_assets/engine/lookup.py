@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -29,6 +29,8 @@ Conditions = Callable[[dict[str, Any]], object]
 They are JSON data, and hashable.
 """
 
+Afterwards = Literal["catalog", "work", "let go"]
+
 ONCE = "once"
 """A result with this key in its meta serves the build that made it, and no other."""
 
@@ -41,6 +43,7 @@ class Cached(Protocol):
     name: str
     recipe: Recipe
     recovers: bool
+    afterwards: Afterwards
 
     def conditions(self) -> Conditions: ...
     def accepts(self, slot: Slot, is_foreign: bool) -> bool: ...

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.models import Model
 from mm_assets.engine.checks import Check, Table
-from mm_assets.engine.lookup import Conditions
+from mm_assets.engine.lookup import Afterwards, Conditions
 from mm_assets.engine.parts import Directory, Slot
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
@@ -159,7 +159,7 @@ class CachedStage(Stage):
     """What a build's summary calls the results."""
     is_packed = True
     """The samples hold the results' data, which is read from the tar once that is published."""
-    afterwards: Literal["catalog", "work", "let go"] = "catalog"
+    afterwards: Afterwards = "catalog"
     """What publishing does with the part: moves it to the catalog, leaves it, or moves it without its data."""
     recovers = False
     """Whether it has a `recover`."""

@@ -82,7 +82,8 @@ def update_part(
                 run.advance((len(made) + len(reusable)) / len(wanted))
 
         add_new([name for name in wanted if name not in reusable])
-        if not writer.directory and (kept := _unchanged_part(run, own, found)):
+        may_stay = [path for path in own if path.startswith("work/") or stage.afterwards != "work"]
+        if not writer.directory and (kept := _unchanged_part(run, may_stay, found)):
             return Results(kept, found[kept.path], made, passing)
         tried: set[str] = set()
         with run.timing("write"):

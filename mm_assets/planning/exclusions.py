@@ -49,5 +49,5 @@ def read_exclusions(recipe: Recipe) -> Exclusions:
     if (text := whole_text(content)) is None:
         raise RecipeError(f"The exclude file {public_url(path)} is not text. Save it as UTF-8, one key to a line.")
     lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
-    keys = {key: line for line in lines for key in (line, line.strip(), public_url(line.strip()))}
+    keys = {key: line.strip() for line in lines for key in (line, line.strip(), public_url(line.strip()))}
     return Exclusions(keys, hashlib.sha256(content).hexdigest(), forgotten)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from mm_assets.encoders.models import VideoModel
 from mm_assets.engine.catalog import CATALOG
-from mm_assets.engine.cleaning import FILE_NAME, SHARD_NAME
+from mm_assets.engine.cleaning import SHARD_NAME
+from mm_assets.engine.documents import FILE_NAME
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_PATH, read_plan
 from mm_assets.engine.running import BUILD_LOCK, output_of

@@ -95,7 +95,10 @@ def _no_such_keys(storage: Storage, unknown: list[str]) -> str:
     tables = [Table(storage, f"{folder}/{name}") for folder in folders for name in (INDEX, REJECTS_FILE)]
     nearest = "".join(f"\n  {key}" for key in nearest_keys(tables, unknown[0].encode(errors="replace").decode()))
     advice = f" The nearest keys are:{nearest}" if nearest else ""
-    return f"No row of {storage.url()} has the key {some([repr(key) for key in unknown])}. Nothing was erased. For a row that has left every version or is not built yet, add --even-if-unknown.{advice}"
+    return (
+        f"No row of {storage.url()} has the key {some([repr(key) for key in unknown])}. Nothing was erased. "
+        f"For a row that has left every version or is not built yet, add --even-if-unknown.{advice}"
+    )
 
 
 def _same_media(storage: Storage, keys: set[str]) -> set[str]:

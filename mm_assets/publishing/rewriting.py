@@ -69,9 +69,9 @@ class Rewriter:
         elif manifest and keys_in(storage, version, self.keys):
             storage.remove(FORGETTING)
             storage.replace_folder(staged, folder, _shard_files(self._staged(manifest, folder, staged)), MANIFEST)
-        elif manifest:
-            self._describe(folder, folder, manifest)
         storage.remove(FORGETTING)
+        if manifest := version_manifest(storage, version):
+            self._report(folder, manifest)
 
     def _staged(self, old: Manifest, folder: str, staged: str) -> Manifest:
         storage, entries, kept = self.storage, {shard.name: shard for shard in old.shards}, KeptFiles(self.storage)
@@ -95,8 +95,9 @@ class Rewriter:
         content = fingerprint(old.fingerprint, sorted(self.keys))
         if (listing := read_listing(storage, old.fingerprint)) and not read_listing(storage, content):
             write_listing(storage, content, self._listing(listing, cuts, folder))
-        rejects = Dataset(storage.url(folder)).rejects()
-        rejects = cutting.without_keys(rejects, self.keys)
+        if provenance := read_provenance(storage, folder):
+            write_provenance(storage, staged, replace(provenance, erased_at=[*provenance.erased_at, now()]))
+        rejects = cutting.without_keys(Dataset(storage.url(folder)).rejects(), self.keys)
         return write_version(
             storage,
             staged,
@@ -111,17 +112,14 @@ class Rewriter:
             tensors=old.tensors,
             files={name: storage.read(f"{folder}/{name}") for name in old.files if name == EMPTY_PROMPT},
             in_place={name for name, entry in entries.items() if entry.sha256 not in cuts},
-            before_manifest=lambda manifest: self._describe(folder, staged, manifest),
         )
 
-    def _describe(self, folder: str, target: str, manifest: Manifest) -> None:
+    def _report(self, folder: str, manifest: Manifest) -> None:
         storage, provenance = self.storage, read_provenance(self.storage, folder)
-        if provenance and target != folder:
-            write_provenance(storage, target, replace(provenance, erased_at=[*provenance.erased_at, now()]))
         listing = read_listing(storage, manifest.fingerprint) or Listing()
-        gallery = catalogued_gallery(storage, target, listing.paths()) if manifest.has_latents else None
+        gallery = catalogued_gallery(storage, folder, listing.paths()) if manifest.has_latents else None
         previous = max((number for number in version_numbers(storage) if number < manifest.version), default=None)
-        write_report(storage, target, manifest, [gallery], previous, provenance.warnings if provenance else ())
+        write_report(storage, folder, manifest, [gallery], previous, provenance.warnings if provenance else ())
 
     def _listing(self, old: Listing, cuts: Mapping[str, _Cut], folder: str) -> Listing:
         def parts_of(name: str, shard: ListedShard) -> dict[str, str]:
