@@ -17,6 +17,7 @@ import re
 import socket
 import struct
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -164,6 +165,67 @@ def serve_hub(folder):
 
 def status(code, retry_after=None):
     return lambda handler: handler.send(code, headers={} if retry_after is None else {"Retry-After": retry_after})
+
+
+def body(content, headers=None):
+    return lambda handler: handler.send(200, content, headers)
+
+
+def without_length(content):
+    """Only the end of the connection shows where the body ends."""
+
+    def answer(handler):
+        handler.begin(200, {"Connection": "close"})
+        handler.wfile.write(content)
+
+    return answer
+
+
+def token_bucket(rate, burst):
+    """A limit, as a function that says whether a request at that time is allowed."""
+    full_at = 0.0
+
+    def allows(now):
+        nonlocal full_at
+        if full_at - now > (burst - 1) / rate:
+            return False
+        full_at = max(full_at, now) + 1 / rate
+        return True
+
+    return allows
+
+
+def fixed_window(requests, seconds):
+    counts = Counter()
+
+    def allows(now):
+        counts[now // seconds] += 1
+        return counts[now // seconds] <= requests
+
+    return allows
+
+
+def limited(allows, refusal):
+    def answer(handler):
+        with handler.server.lock:
+            allowed = allows(time.monotonic())
+        return handler.answer() if allowed else refusal(handler)
+
+    return answer
+
+
+def crowded(connections, seconds, refusal):
+    """Each answer takes `seconds`, and only so many are under way at once."""
+    free = threading.Semaphore(connections)
+
+    def answer(handler):
+        if not free.acquire(blocking=False):
+            return refusal(handler)
+        time.sleep(seconds)
+        free.release()
+        return handler.answer()
+
+    return answer
 
 
 def redirect(location, code=302):

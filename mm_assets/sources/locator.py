@@ -15,6 +15,7 @@ from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.archives import Archive, is_archive
 from mm_assets.sources.files import file_signature, find_files, is_http, located, source_folder
+from mm_assets.sources.hub import HubFile, download_url, hub_headers
 from mm_assets.sources.local_files import LocalFolder, is_absolute, read_local
 from mm_assets.sources.stores import list_stamps, names_in_subfolders, object_stamp, open_store, read_object
 from mm_assets.urls import is_url, public_url
@@ -52,6 +53,7 @@ class Locator:
         self._stores: dict[str, Any] = {}
         self._listings: dict[tuple[int, str], dict[str, str] | None] = {}
         self._hosts: dict[str, Host] = {}
+        self._hub_headers: dict[str, str] | None = None
 
     def local_path(self, typed: str) -> Path | None:
         """The regular file that a cell names, or where it would be. Else None, and `fetch` has the answer."""
@@ -80,15 +82,15 @@ class Locator:
         Downloads run ahead in a thread of their own until the iterator is closed.
         """
         jobs = [self._job(cell) for cell in typed]
-        if not any(isinstance(job, str) or _is_remote(job) for job in jobs):
-            yield from (job() for job in jobs if not isinstance(job, str))
+        if not any(not callable(job) or _is_remote(job) for job in jobs):
+            yield from (job() for job in jobs if callable(job))
             return
         from mm_assets.sources.prefetch import prefetch
 
         yield from prefetch(jobs, self._recipe, self._hosts)
 
-    def _job(self, typed: str) -> str | Callable[[], bytes | BadSample]:
-        """An HTTP URL, or a call that reads the content."""
+    def _job(self, typed: str) -> str | HubFile | Callable[[], bytes | BadSample]:
+        """Something to download, or a call that reads the content."""
         most = self._recipe.limits.download_bytes
         if self._folder and not _is_url(typed):
             found = self._folder.find(typed)
@@ -98,9 +100,18 @@ class Locator:
                 return partial(self._archive.read, member, typed, most)
             return lambda: BadSample("missing", f"There is no file {typed[:200]!r} in the archive of source.root.")
         place = self._remote(typed)
+        if isinstance(place, _Object) and place.url[:5].lower() == "hf://":
+            return self._hub_file(place)
         if isinstance(place, _Object):
             return partial(read_object, place.store, place.path, place.url, most)
         return place if isinstance(place, str) else lambda: place
+
+    def _hub_file(self, place: _Object) -> HubFile | Callable[[], BadSample]:
+        if self._hub_headers is None:
+            self._hub_headers = hub_headers(place.store)
+        if url := download_url(place.store.endpoint, place.path):
+            return HubFile(url, place.url, self._hub_headers)
+        return lambda: BadSample("missing", f"{public_url(place.url)[:300]} names no file of a repository.")
 
     def _remote(self, typed: str) -> str | _Object | BadSample:
         typed = typed.strip()

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from mm_assets.errors import BadSample, BuildError, MMAssetsError, RecipeError
+from mm_assets.sources.hub import make_patient
 from mm_assets.urls import public_url, without_secrets
 
 _INSTALL = {"s3": "'mm-assets[s3]'", "s3a": "'mm-assets[s3]'", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -43,6 +44,8 @@ def open_store(url: str) -> tuple[Any, str]:
         raise RecipeError(f"Reading {scheme}:// URLs needs another package: {fix}") from None
     except (ValueError, OSError) as error:
         raise RecipeError(f"Cannot open {public_url(url)}: {without_secrets(str(error))}") from None
+    if scheme == "hf":
+        make_patient(store)
     return store, path
 
 

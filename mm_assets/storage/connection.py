@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from mm_assets.errors import MMAssetsError, UsageError
-from mm_assets.urls import without_secrets
+from mm_assets.urls import names_container, without_secrets
 
 T = TypeVar("T")
 
@@ -51,9 +51,12 @@ class Connection:
             )
         self.protocol: str = parts["protocol"]
         self.is_s3 = self.protocol in ("s3", "s3a")
-        self.root = f"{self.protocol}://{parts['path'].rstrip('/')}"
         self._url = url.rstrip("/")
-        self._secrets = tuple(unquote(parts[name] or "") for name in ("user", "password"))
+        if names_container(url):
+            self.root, self._secrets = self._url, ("", "")
+        else:
+            self.root = f"{self.protocol}://{parts['path'].rstrip('/')}"
+            self._secrets = unquote(parts["user"] or ""), unquote(parts["password"] or "")
         self._connected: tuple[int, Any] = (0, None)
 
     def __reduce__(self) -> tuple[Any, ...]:

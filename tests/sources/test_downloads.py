@@ -1,4 +1,5 @@
 import asyncio
+import io
 import os
 import socket
 import threading
@@ -6,11 +7,26 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
 from mm_assets.sources import downloads, prefetch
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.opt_out import OptedOut
-from tests.serving import cut_short, endless, gzipped, redirect, reset, serve, stall, status, tagged, trickle
+from tests.projects import Project, picture, rejects_of
+from tests.serving import (
+    body,
+    cut_short,
+    endless,
+    gzipped,
+    redirect,
+    reset,
+    serve,
+    stall,
+    status,
+    tagged,
+    trickle,
+    without_length,
+)
 from tests.sources.reading import recipe_for, write_files
 
 
@@ -37,14 +53,14 @@ def fetch_one(server, name="a.jpg", **options):
 
 
 def test_many_files_come_in_order_over_few_connections(server):
-    files = {f"é {number}.jpg": os.urandom(number) for number in range(200)}
+    files = {f"é {number}.jpg": b"x" + os.urandom(number) for number in range(200)}
     write_files(server.folder, files)
     server.script("é 0.jpg", status(503))
     assert list(locator_for(server).fetch([f"{server.address}/{name}" for name in files])) == list(files.values())
     assert 1 < server.connections <= prefetch.CONNECTIONS + 1
 
 
-@pytest.mark.parametrize("fault", [status(429), status(500), status(503), reset, cut_short], ids=range(5))
+@pytest.mark.parametrize("fault", [status(204), status(500), status(503), reset, cut_short], ids=range(5))
 def test_a_passing_fault_is_tried_again_a_few_times(server, fault):
     server.script("a.jpg", fault, fault)
     assert fetch_one(server) == b"A"
@@ -192,3 +208,38 @@ def test_a_body_is_marked_where_its_server_opts_out(server, tags, opted_out):
 def test_the_user_agent_names_us_unless_the_recipe_sets_another(server):
     server.always("a.jpg", lambda handler: handler.send(200, handler.headers["User-Agent"].encode()))
     assert (fetch_one(server), fetch_one(server, user_agent="MothBot/2.1")) == (b"mm-assets", b"MothBot/2.1")
+
+
+def jpeg_with_a_thumbnail():
+    file = io.BytesIO()
+    Image.open(io.BytesIO(picture(0))).save(file, "JPEG", comment=picture(1, (8, 8), "JPEG"))
+    return file.getvalue()
+
+
+WRONG_BODIES = {
+    "empty": body(b""),
+    "page": body(b"\xef\xbb\xbf\n<!DOCTYPE HTML><p>Please wait", {"Content-Type": "image/jpeg"}),
+    "fragment": body(b"<h1>Please wait</h1>", {"Content-Type": "text/html"}),
+    "jpeg": without_length(jpeg_with_a_thumbnail()[:-100]),
+    "png": body(picture(0, kind="PNG")[:-100]),
+    "webp": body(picture(0, kind="WEBP")[:-100]),
+}
+
+
+def test_a_body_that_is_plainly_wrong_is_asked_for_again_by_the_next_build(tmp_path):
+    with serve(tmp_path / "p") as server:
+        project = Project(tmp_path / "p", "clip", rows=8, keyed=True, cells=server.address, max_rejected=1)
+        for number, fault in enumerate(WRONG_BODIES.values()):
+            server.script(f"media/{number}.bmp", fault, fault)
+        server.script("media/7.bmp", WRONG_BODIES["page"])
+        assert rejects_of(project.build().path) == {f"row-{number}": "download" for number in range(len(WRONG_BODIES))}
+        assert project.build().packed == 8
+
+
+def test_a_picture_that_decodes_is_not_taken_for_a_wrong_body(server):
+    whole = [jpeg_with_a_thumbnail(), *(picture(0, kind=kind) for kind in ("PNG", "WEBP"))]
+    for content in (*whole, *(content + b"\xff\xda a trailer" for content in whole), whole[1][:-17]):
+        server.always("a.jpg", without_length(content))
+        assert fetch_one(server) == content
+    server.always("a.jpg", body(whole[0][:-2], {"Content-Type": "text/html"}))
+    assert fetch_one(server) == whole[0][:-2]

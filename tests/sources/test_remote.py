@@ -6,9 +6,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from mm_assets.errors import BuildError, RecipeError
+from mm_assets.sources import downloads
+from mm_assets.sources import hub as hub_module
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import source_signature
-from tests.serving import serve, serve_hub, status
+from tests.projects import Project
+from tests.serving import redirect, serve, serve_hub, status
 from tests.sources.reading import pairs, recipe_for, rows_of, write_files, write_tar
 
 TABLE = "media,caption\nmy photos/a#1.jpg,ant\n"
@@ -150,3 +153,74 @@ def test_a_missing_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     with pytest.raises(RecipeError, match="pip install gcsfs"):
         Locator(recipe_for(tmp_path, "t.csv")).signature("gs://sources/a.jpg")
+
+
+MOTHS = "datasets/team/moths"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr(hub_module, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
+    with serve_hub(tmp_path) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
+        yield server
+
+
+def test_a_folder_on_the_hub_is_listed_once_for_a_build(hub):
+    project = Project(hub.folder / MOTHS, "clip", rows=12, cells=f"hf://{MOTHS}")
+    assert project.build().packed == 12
+    calls = {name: count for name, count in hub.requests.items() if name.startswith("api/")}
+    assert calls == {f"api/{MOTHS}": 1, f"api/{MOTHS}/tree/main/media": 1}
+    assert hub.requests.total() == 2 + 12
+    project.replace_file(5)
+    assert project.build().media_encoded == 1
+
+
+def test_a_spent_quota_of_the_hub_is_waited_out(hub):
+    def spent(handler):
+        handler.send(429, headers={"RateLimit": '"resolvers";r=0;t=1'})
+
+    project = Project(hub.folder / MOTHS, "clip", rows=3, source={"path": f"hf://{MOTHS}/rows.parquet"})
+    hub.script(f"api/{MOTHS}", *[status(429)] * 7, status(503))
+    hub.script(f"api/{MOTHS}/tree/main/media", status(429))
+    hub.script(f"{MOTHS}/resolve/main/media/1.bmp", *[status(429)] * 7, spent)
+    assert project.build().packed == 3
+
+
+def test_a_hub_that_never_lists_fails_the_step_with_advice(hub, monkeypatch):
+    monkeypatch.setattr(hub_module, "QUOTA_SECONDS", 0.01)
+    hub.always("*", status(429))
+    with pytest.raises(BuildError, match=r"429.*HF_TOKEN"):
+        Locator(recipe_for(hub.folder, "t.csv")).signature(f"hf://{MOTHS}/a.jpg")
+
+
+def test_the_token_goes_to_the_hub_alone_and_a_refused_one_fails_the_step(hub):
+    def token(handler):
+        handler.send(200, handler.headers.get("Authorization", "none").encode())
+
+    locator = Locator(recipe_for(hub.folder, "t.csv", root=f"hf://{MOTHS}"))
+    with serve(hub.folder) as other:
+        other.always("*", token)
+        hub.always("token", token)
+        hub.always(f"{MOTHS}/resolve/main/here.jpg", redirect("/token"))
+        hub.always(f"{MOTHS}/resolve/main/there.jpg", redirect(other.url("token")))
+        assert list(locator.fetch(["here.jpg", "there.jpg"])) == [b"Bearer hf_made_up", b"none"]
+    hub.always("*", status(403))
+    with pytest.raises(BuildError, match="HF_TOKEN"):
+        list(locator.fetch(["a.jpg"]))
+
+
+@pytest.mark.parametrize("repository", [MOTHS, "team/moths", "spaces/team/moths"])
+@pytest.mark.parametrize("revision", ["", "@v1.0", "@refs/convert/parquet", "@refs/pr/3", "@my%2Fbranch"])
+def test_a_file_on_the_hub_is_asked_for_where_its_own_library_asks(hub, repository, revision):
+    from huggingface_hub import HfFileSystem, hf_hub_url
+
+    url = f"hf://{repository}{revision}/my photos/é#1%.jpg"
+    hub.always("*", lambda handler: handler.send(200, b'{"id": "team/moths"}'))
+    place = HfFileSystem(endpoint=hub.address, skip_instance_cache=True).resolve_path(url)
+    list(Locator(recipe_for(hub.folder, "t.csv")).fetch([url]))
+    assert hub.address + hub.targets[-1] == hf_hub_url(
+        place.repo_id, place.path_in_repo, repo_type=place.repo_type, revision=place.revision, endpoint=hub.address
+    )
