@@ -1,10 +1,12 @@
-"""Kills builds with SIGKILL at random moments, and checks that nothing shows it.
+"""Kills builds and `forget` with SIGKILL at random moments, and checks that nothing shows it.
 
-After each kill `current` must verify, and no process may be left. A killed build's successor is the next victim; when
-one gets to its end, its tars must equal those of an output whose builds were never disturbed. Then the source changes.
+After each kill every version must verify, and no process may be left. A killed command's successor is the next victim;
+when a build gets to its end, all its versions' tars must equal those of an output that was never disturbed. Then the
+source changes.
 
-Each victim runs the `mm-assets build` command, in a fork of a process that has imported its libraries, so that the
-kills fall on the work and not on the imports.
+Each victim runs the command, in a fork of a process that has imported its libraries, so that the kills fall on the work
+and not on the imports. Cleaning up and `forget` are short, so those are killed before a random one of their changes to
+a folder.
 """
 
 from __future__ import annotations
@@ -17,13 +19,18 @@ import shutil
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.timing import WORK
+from mm_assets.publishing.forgetting import forget
+from mm_assets.recipe import Recipe
+from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.verify import verify
+from mm_assets.stages.graph import pipeline
 from tests.driving import drive
 from tests.projects import TASKS, Project, tars_of
-from tests.stages.processes import kill_alone
+from tests.stages.processes import kill_alone, killed_at_change
 
 # Seconds after which a build that is left alone counts as stuck, on a lock or a pool slot for example.
 PATIENCE = 120
@@ -81,36 +88,70 @@ def progress(project: Project, since: float) -> str:
     return reached[-1] if reached else "nothing"
 
 
-def check_current(project: Project) -> None:
-    if (project.out / "current").is_symlink() and (problems := verify(project.out / "current").problems):
-        sys.exit(f"{project.out}/current does not verify: {problems}")
+def check_versions(project: Project) -> None:
+    """A version that is being removed loses its manifest first, and is then none."""
+    current = [project.out / "current"] if (project.out / "current").is_symlink() else []
+    for version in (*current, *(file.parent for file in project.out.glob("versions/*/manifest.json"))):
+        if problems := verify(version).problems:
+            sys.exit(f"{version} does not verify: {problems}")
+
+
+def undisturbed(project: Project) -> Recipe:
+    return project.recipe.model_copy(update={"output": "undisturbed"})
 
 
 def check_finished(project: Project) -> None:
-    check_current(project)
-    expected = drive(project.recipe.model_copy(update={"output": "undisturbed"}))
-    if tars_of(project.out / "current") != tars_of(expected.path):
-        sys.exit(f"The tars of {project.out}/current differ from those of {expected.path}.")
+    check_versions(project)
+    expected = drive(undisturbed(project))
+    ours, theirs = (
+        {version.name: tars_of(version) for version in project.folder.glob(f"{output}/versions/*")}
+        for output in ("out", "undisturbed")
+    )
+    if ours != theirs:
+        sys.exit(f"The versions of {project.out} differ from the undisturbed ones.")
     if os.readlink(project.out / "current") != f"versions/{expected.version}":
         sys.exit(f"{project.out}/current is not version {expected.version}.")
 
 
-def kill_builds(project: Project, kills: int, draw: random.Random, counts: Counter[str]) -> None:
+def kill_in_time(project: Project, draw: random.Random, seconds: float) -> Iterator[str]:
+    kind = change(project, draw)
+    # Three victims at most, since one that finds little left to do tests little.
+    for _ in range(3):
+        since = time.time()
+        if attempt(project, draw.uniform(0, 0.9 * seconds)) is not None:
+            return
+        yield f"a {kind}, last written: {progress(project, since)}"
+
+
+def kill_cleaning(project: Project, draw: random.Random, seconds: float) -> Iterator[str]:
+    project.replace_file(draw.randrange(len(project.rows)))
+    project.set(media={"short_side": 48 - project.settings["media"]["short_side"]})
+    published = f"versions/{Dataset(project.out).manifest.version + 1}"
+    if killed_at_change(draw.randrange(80), project.folder, "build", project.path, after=published):
+        yield "cleaning up"
+
+
+def kill_forgetting(project: Project, draw: random.Random, seconds: float) -> Iterator[str]:
+    key = draw.choice(Dataset(project.out).index(["key"])["key"].to_pylist())
+    for _ in range(2):
+        if killed_at_change(draw.randrange(1, 150), project.folder, "forget", project.path, key):
+            yield "forget"
+    forget(pipeline(undisturbed(project)), [key])
+
+
+def kill_commands(project: Project, kills: int, draw: random.Random, counts: Counter[str]) -> None:
+    attempt(project, None)
+    check_finished(project)
+    project.set_text(0, "a bird")
+    project.set(samples_per_shard=6)
     seconds = attempt(project, None)
     check_finished(project)
-    while kills:
-        kind, since = change(project, draw), time.time()
-        # Three victims at most, since one that finds little left to do tests little.
-        for victim in range(4):
-            # Killed builds leave their successors less to do, so the moments are drawn from a little less than one.
-            taken = attempt(project, draw.uniform(0, 0.9 * seconds) if kills and victim < 3 else None)
-            if taken is not None:
-                seconds = taken if victim == 0 else seconds
-                break
+    while kills > 0:
+        for victim in draw.choice([kill_in_time, kill_cleaning, kill_forgetting])(project, draw, seconds):
             kills -= 1
-            counts.update(["kills", f"in a {kind}", f"last written: {progress(project, since)}"])
-            since = time.time()
-            check_current(project)
+            counts.update(["kills", f"in {victim}"])
+            check_versions(project)
+        attempt(project, None)
         check_finished(project)
         counts["finished builds, equal byte for byte"] += 1
 
@@ -126,15 +167,16 @@ def main() -> None:
     multiprocessing.set_forkserver_preload(LIBRARIES + ["mm_assets.encoders.text"] * ("diffusion" in options.tasks))
     folder, draw, counts = WORK / "kills", random.Random(options.seed), Counter[str]()
     shutil.rmtree(folder, ignore_errors=True)
+    os.environ["DAGSTER_HOME"] = str(folder / "home")
     start = time.perf_counter()
     for number, task in enumerate(options.tasks):
         retention = {"versions": 2, "days": 0}
         project = Project(folder / task, task, options.rows, samples_per_shard=8, validation=0.2, retention=retention)
-        kill_builds(project, len(range(number, options.kills, len(options.tasks))), draw, counts)
+        kill_commands(project, len(range(number, options.kills, len(options.tasks))), draw, counts)
         print(f"{task}: done after {time.perf_counter() - start:.0f} s", file=sys.stderr)
     for what, count in sorted(counts.items()):
         print(f"{count:4}  {what}")
-    print("`current` verified after every kill, and no process was left.")
+    print("Every version verified after every kill, and no process was left.")
 
 
 if __name__ == "__main__":

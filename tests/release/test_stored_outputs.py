@@ -6,9 +6,12 @@ import shutil
 import pytest
 
 import mm_assets
+from mm_assets.shards.verify import verify
 from mm_assets.training import open_dataset
 from tests.cli.running import run
+from tests.projects import assert_same_samples
 from tests.release.stored import PROJECTS, contents, history, open_loader, passes, read_json, replace_text, taken_away
+from tests.stages.steps import size_of
 
 
 @pytest.fixture(params=PROJECTS)
@@ -98,6 +101,48 @@ def test_without_the_plan_and_the_receipts_the_parts_are_found_by_their_fingerpr
     done = rebuild(project)
     assert done == work(shards=done["shards_written"])
     assert published(project) == before
+
+
+def test_migrating_frees_the_room_of_the_parts(project):
+    before = size_of(project / "out")
+    rebuild(project)
+    assert {part.parts[-3] for part in project.glob("out/work/*/*/*.arrow")} == {"raw_parquet"} and size_of(
+        project / "out"
+    ) < before
+
+
+@pytest.mark.parametrize("how", ["without work", "reused", "reused without work"])
+def test_the_results_are_taken_from_its_versions(name, project, how):
+    before, current = published(project), project / "out/versions/2"
+    if "without work" in how:
+        shutil.rmtree(project / "out/work")
+    if "reused" in how:
+        text = (project / "recipe.yaml").read_text()
+        (project / "recipe.yaml").write_text(text.replace("output: out", "output: other\nreuse: out"))
+    status, result = (
+        mm_assets.status(project / "recipe.yaml"),
+        mm_assets.build(project / "recipe.yaml", instance=history()),
+    )
+    # The caption of the row with an unreadable file is in no tar.
+    texts = PROJECTS[name] == "diffusion" and "without work" in how
+    assert (status.texts_to_encode, result.texts_encoded, result.media_encoded) == (texts, texts, 0)
+    assert_same_samples(result.path, current)
+    assert published(project) == before
+
+
+@pytest.mark.parametrize("name", ["nemo", "plain"])
+def test_an_edit_that_is_taken_back_finds_its_embedding_in_the_older_version(project):
+    replace_text(project, "a picture of a bird", "a photo of cat 01")
+    assert rebuild(project) == work(shards=1, version=3)
+    assert_same_samples(project / "out/versions/3", project / "out/versions/1")
+
+
+def test_a_row_is_forgotten_before_the_first_rebuild(project):
+    (key,) = {sample["key"] for sample in open_dataset(project / "out", split=None) if "a bird" in str(sample["json"])}
+    assert run(project, "forget", "recipe.yaml", key).status == 0
+    assert [verify(project / "out/versions" / version).problems for version in "12"] == [[], []]
+    assert not [file for file in (project / "out").rglob("*") if file.is_file() and b"of a bird" in file.read_bytes()]
+    assert rebuild(project) == work(shards=1, version=3)
 
 
 @pytest.mark.parametrize(("lost", "shards"), [("train-00000.tar", 1), ("README.md", 0)])

@@ -41,18 +41,22 @@ def wait_for_file(process, folder, *patterns):
         time.sleep(0.002)
 
 
-def killed_at_change(number, folder, *arguments):
+def killed_at_change(number, folder, *arguments, after=""):
     """Run a command that gets SIGKILL just before its so-manyth change to a folder. False if it made fewer."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mm_assets.cli.commands", "mm_assets.planning.plan", "tests.stages.processes"])
-    process = context.Process(target=run_until, args=(number, folder, list(map(str, arguments))))
+    context.set_forkserver_preload(
+        ["mm_assets.cli.commands", "mm_assets.orchestration.building", "tests.stages.processes"]
+    )
+    process = context.Process(
+        target=run_until, args=(number, folder, list(map(str, arguments)), after, dict(os.environ))
+    )
     process.start()
     process.join()
     assert process.exitcode in (0, -signal.SIGKILL)
     return process.exitcode != 0
 
 
-def run_until(number, folder, arguments, after=""):
+def run_until(number, folder, arguments, after, environment):
     """Changes count once a file whose path ends in `after` has been put in place."""
     from mm_assets.cli.commands import app
 
@@ -65,6 +69,7 @@ def run_until(number, folder, arguments, after=""):
         counting[0] |= event == "os.rename" and str(given[1]).endswith(after)
 
     os.chdir(folder)
+    os.environ.update(environment)
     sys.addaudithook(count)
     app(arguments)
 

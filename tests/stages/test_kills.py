@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from mm_assets.shards.verify import verify
 from tests.columns import ALL, counts, edit_code, with_columns
 from tests.driving import drive
 from tests.projects import Project, tars_of
-from tests.stages.processes import building, descendants, kill_alone, survivors, wait_for_file
+from tests.stages.processes import building, descendants, kill_alone, killed_at_change, survivors, wait_for_file
 from tests.stages.steps import assert_sound, files_in
 
 PUBLISHING = "out/work/staging out/versions/*"
@@ -109,6 +110,35 @@ def test_an_interrupted_build_says_so_and_leaves_no_process(make_project, number
     assert "Interrupted" in json.loads(output)["error"]
     assert "Traceback" not in errors
     finish(project)
+
+
+def test_a_kill_while_cleaning_up_leaves_every_version_whole_and_costs_nothing(make_project, tmp_path):
+    project = make_project("clip")
+    project.set(samples_per_shard=8, retention={"versions": 2, "days": 0})
+    for number in range(3):
+        project.build(), undisturbed(project)
+        project.replace_file(number)
+    expected = undisturbed(project)
+    shutil.move(project.out, tmp_path / "before")
+    for step in range(0, 1000, 9):
+        shutil.rmtree(project.out, ignore_errors=True)
+        shutil.copytree(tmp_path / "before", project.out, symlinks=True)
+        killed = killed_at_change(step, project.folder, "build", project.path, after="versions/4")
+        assert all(verify(file.parent).problems == [] for file in project.out.glob("versions/*/manifest.json"))
+        result = project.build()
+        assert (result.media_encoded, result.version, tars_of(result.path)) == (0, 4, tars_of(expected.path))
+        assert len(files_in(project.out / "catalog")) == len(files_in(project.folder / "undisturbed/catalog"))
+        assert {part.parts[-3] for part in project.out.glob("work/*/*/*.arrow")} == {"raw_parquet"}
+        if not killed:
+            break
+    assert step > 20
+
+
+def test_two_recipes_of_one_name_are_built_at_once(tmp_path, make_project):
+    one, other = make_project("clip"), Project(tmp_path / "q", "clip", rows=5, samples_per_shard=1)
+    with building(one) as first, building(other) as second:
+        outputs = [process.communicate(timeout=120) for process in (first, second)]
+    assert [json.loads(output).get("packed") for output, _ in outputs] == [12, 5], outputs
 
 
 def test_two_builds_of_one_output_do_the_work_once(make_project):
