@@ -234,7 +234,7 @@ class Schedule(Section):
 
 
 class Retention(Section):
-    """A pinned version always stays. See [rebuilding](rebuilding.md)."""
+    """A pinned version always stays. See [versions](versions.md)."""
 
     versions: Count = Field(3, description="This many of the latest versions stay.")
     days: Annotated[Number, Field(ge=0)] = Field(14, description="So does any that was superseded under this long ago.")
