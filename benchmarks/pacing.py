@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import time
+from pathlib import Path
 
 from benchmarks.commands import first_build
 from benchmarks.inputs import caption, numbered, photographs, write_project
@@ -26,33 +28,41 @@ _BUILDS = {
 }
 
 
+def measure(folder: Path, urls: int, limit: str, build: str) -> float:
+    """Print the build's time, and return it as a multiple of the least."""
+    answer, times = _LIMITS[limit](), []
+
+    def timed(handler: object) -> None:
+        times.append(time.perf_counter())
+        answer(handler)
+
+    with serve(folder / "media") as server:
+        server.always("*", timed)
+        table = [(server.url(f"{number}.jpg"), caption(number, (5, 30))) for number in range(urls)]
+        run = first_build(write_project(folder, table, task="clip", media={"short_side": 256}, **_BUILDS[build]))
+    if run.result["packed"] != urls:
+        raise SystemExit(f"{limit}, {build}: only {run.result['packed']} rows were packed.")
+    ratio = run.seconds * _RATE / urls
+    print(
+        f"{limit}, {build}: {run.seconds:.1f} s, ×{ratio:.2f} of the least; "
+        f"{times[-1] - times[0]:.1f} s from the first request to the last, {len(times) - urls} refused",
+        flush=True,
+    )
+    return ratio
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--urls", type=int, default=600)
     parser.add_argument("--limits", nargs="+", choices=_LIMITS, default=list(_LIMITS))
     parser.add_argument("--builds", nargs="+", choices=_BUILDS, default=list(_BUILDS))
     options = parser.parse_args()
-    folder, least, ratios = WORK / "pacing", options.urls / _RATE, []
+    folder = WORK / "pacing"
     (folder / "media").mkdir(parents=True, exist_ok=True)
     pictures = [path.read_bytes() for path in photographs(20, (500, 375))]
     for number in range(options.urls):
         (folder / "media" / f"{number}.jpg").write_bytes(numbered(pictures[number % len(pictures)], number))
-    for limit in options.limits:
-        for build in options.builds:
-            with serve(folder / "media") as server:
-                server.always("*", _LIMITS[limit]())
-                table = [(server.url(f"{number}.jpg"), caption(number, (5, 30))) for number in range(options.urls)]
-                run = first_build(
-                    write_project(folder, table, task="clip", media={"short_side": 256}, **_BUILDS[build])
-                )
-            if run.result["packed"] != options.urls:
-                raise SystemExit(f"{limit}, {build}: only {run.result['packed']} rows were packed.")
-            ratios.append(run.seconds / least)
-            refused = server.requests.total() - options.urls
-            print(
-                f"{limit}, {build}: {run.seconds:.1f} s, ×{ratios[-1]:.2f} of {least:g} s, {refused} refused",
-                flush=True,
-            )
+    ratios = [measure(folder, options.urls, limit, build) for limit in options.limits for build in options.builds]
     if max(ratios) > _MOST_RATIO:
         raise SystemExit(f"A build took more than {_MOST_RATIO} times the least possible time.")
 
