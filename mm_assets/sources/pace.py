@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
 _EARNEST = 8  # requests refused in a row; fewer are put down to chance or to single URLs
+_LATELY = 128  # requests
 _FIRST_RATE = 16.0  # requests a second
 _CUT = 0.85
 _FIRST_GROWTH, _MOST_GROWTH = 0.05, 0.1  # of the rate, for each answer
@@ -41,7 +42,8 @@ class Pace:
         self.pauses, self.paused_seconds = 0, 0.0
         """Since the host last answered."""
         self._numbers = itertools.count()
-        self._refused: deque[int] = deque(maxlen=64)
+        self._refused: deque[int] = deque(maxlen=_LATELY)
+        self._first_refused: deque[int] = deque(maxlen=_EARNEST)
         self._next = self._limited = self._slowed = -math.inf
         self._retry_after = 0.0
         self._was_cut = False
@@ -86,12 +88,15 @@ class Pace:
     def refused(self, turn: Turn, now: float, retry_after: float, earlier: Turn | None = None) -> None:
         """`earlier` is the same URL's refusal before this one."""
         self.active.discard(turn)
-        if earlier:
-            # A download that has outlasted both refusals may hold the only connection.
-            in_earnest = any(other.number < earlier.number for other in list(self.active))
-        else:
-            self._refused.append(turn.number)
-            in_earnest = all(turn.number - back in self._refused for back in range(_EARNEST))
+        self._refused.append(turn.number)
+        if not earlier:
+            self._first_refused.append(turn.number)
+        # Retries of a few broken URLs make a row too, so the row counts only where many URLs were lately refused.
+        in_earnest = sum(number > turn.number - _LATELY for number in self._first_refused) >= _EARNEST and all(
+            turn.number - back in self._refused for back in range(_EARNEST)
+        )
+        # A download that has outlasted both refusals may hold the only connection.
+        in_earnest |= earlier is not None and any(other.number < earlier.number for other in list(self.active))
         self.paused_until = max(self.paused_until, now + retry_after)
         # A request that began before the host was last slowed down says nothing about the new pace.
         if not (self.is_limited or retry_after or in_earnest) or turn.began <= self._slowed:

@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 
@@ -36,12 +37,23 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("limit", LIMITS)
-def test_every_row_of_a_limited_host_is_packed_by_the_first_build(tmp_path, limit):
+def test_every_row_of_a_limited_host_is_packed_by_the_first_build(tmp_path, limit, monkeypatch):
+    monkeypatch.undo()  # The usual backoff carries a few refused URLs over to the next window.
     with serve(tmp_path / "p") as server:
         project = Project(tmp_path / "p", "clip", rows=80, cells=server.address, samples_per_shard=40)
         server.always("*", LIMITS[limit]())
         assert project.build().packed == 80
         assert server.requests.total() > 80
+
+
+def test_scattered_refusals_whose_retries_are_all_refused_slow_the_host(server, monkeypatch):
+    monkeypatch.setattr(prefetch, "CONNECTIONS", 1)
+    monkeypatch.setattr(downloads, "BACKOFF_SECONDS", 0.1)
+    write_files(server.folder, {f"{number}.jpg": "A" for number in range(20)})
+    reopening = time.monotonic() + 2  # after the four attempts of a URL on a host that is not paced
+    for number in range(0, 20, 2):
+        server.always(f"{number}.jpg", limited(lambda now: now > reopening, status(503)))
+    assert fetch(server, [server.url(f"{number}.jpg") for number in range(20)]) == [b"A"] * 20
 
 
 def test_two_workers_share_a_limited_host(tmp_path):
