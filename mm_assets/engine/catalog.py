@@ -13,7 +13,7 @@ from typing import Any
 
 from mm_assets.engine.documents import FILE_NAME, across, new_stem, read_document, write_document
 from mm_assets.engine.parts import Entry, Origin, Part, PartWriter
-from mm_assets.engine.versions import Span, kept_manifests
+from mm_assets.engine.versions import Span, is_meant, kept_manifests, version_numbers
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.storage import Storage, StoredFile
 
@@ -88,8 +88,11 @@ def write_catalogued(
 
 def remove_unlisted(storage: Storage) -> None:
     """The caller holds the plan's lock."""
-    needed = set()
-    for content in {manifest.fingerprint for _, manifest in kept_manifests(storage)}:
+    needed, manifests = set(), dict(kept_manifests(storage))
+    # Only its manifest says which listing is a version's.
+    if any(is_meant(storage, number) for number in version_numbers(storage) if number not in manifests):
+        return
+    for content in {manifest.fingerprint for manifest in manifests.values()}:
         needed |= {listing_path(content), *(read_listing(storage, content) or Listing()).paths()}
     across(
         storage,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from mm_assets.engine import frames
 from mm_assets.engine.documents import FILE_NAME, across
@@ -18,26 +19,31 @@ SHARD_NAME = re.compile(r"(train|val)-\d+")
 
 
 @contextmanager
-def discarding_damage(storage: Storage, shard: str | None = None) -> Iterator[None]:
+def discarding_damage(storage: Storage) -> Iterator[None]:
     """A damaged file's size and stamp may look right, so only its absence makes the next plan replace it."""
     try:
         yield
     except DamagedPart as damage:
         if damage.path.startswith("work/"):
             storage.remove(damage.path)
-        elif shard:
-            # The damage is in a published tar. The stages run again, and keep all that is still whole in it.
-            disown_catalogued(storage, shard)
+        else:
+            # A part of the catalog, or its tar. Its stage runs again, and keeps all that is still whole.
+            for stage in storage.names("work"):
+                shards = filter(SHARD_NAME.fullmatch, storage.names(f"work/{stage}"))
+                across(storage, partial(_disown, storage, damage.path, stage), shards)
         raise
 
 
-def disown_catalogued(storage: Storage, shard: str, tar: str | None = None) -> None:
-    """Remove the shard's receipts that count on the catalog or on a tar; or only on the `tar` of this SHA-256."""
+def disown_tar(storage: Storage, shard: str, sha256: str) -> None:
+    """Remove the shard's receipts that count on a tar."""
     for stage in storage.names("work"):
-        receipt = read_receipt(storage, stage, shard)
-        held = receipt.files["tar"].sha256 if receipt and "tar" in receipt.files else None
-        if receipt and (held == tar if tar else held or receipt.catalogued):
-            storage.remove(receipt_path(stage, shard))
+        _disown(storage, sha256, stage, shard)
+
+
+def _disown(storage: Storage, path_or_sha256: str, stage: str, shard: str) -> None:
+    receipt = read_receipt(storage, stage, shard)
+    if receipt and any(path_or_sha256 in (file.path, file.sha256) for file in receipt.files.values()):
+        storage.remove(receipt_path(stage, shard))
 
 
 def remove_leftovers(storage: Storage, previous: Plan | None, pending: Pending) -> None:

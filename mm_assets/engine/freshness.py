@@ -12,7 +12,7 @@ from mm_assets.engine.documents import across
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt, lock_name, read_receipt, write_receipt
-from mm_assets.engine.versions import KeptFiles, version_manifest, version_numbers
+from mm_assets.engine.versions import KeptFiles
 from mm_assets.fingerprints import fingerprint
 from mm_assets.storage import LockHeld, Storage, StoredFile, confirmed
 
@@ -87,32 +87,21 @@ class Freshness:
     def _kept(self) -> KeptFiles:
         return KeptFiles(self.storage)
 
-    @functools.cached_property
-    def _unlisted(self) -> int | None:
-        """The latest version, if it has lost its manifest."""
-        version = max(version_numbers(self.storage), default=None)
-        return None if version_manifest(self.storage, version) else version
-
-    def tar(self, shard: str, file: StoredFile) -> StoredFile | None:
+    def tar(self, file: StoredFile) -> StoredFile | None:
         """Where a tar is today. A published one is kept only in its versions."""
         if file not in self._tars:
-            self._tars[file] = next(
-                filter(None, map(partial(confirmed, self.storage), self._copies(shard, file))), None
-            )
+            self._tars[file] = next(filter(None, map(partial(confirmed, self.storage), self._copies(file))), None)
         return self._tars[file]
 
-    def _copies(self, shard: str, file: StoredFile) -> Iterator[StoredFile]:
+    def _copies(self, file: StoredFile) -> Iterator[StoredFile]:
         if not file.path.startswith("versions/"):
             yield file
-        if self._unlisted:
-            # With no manifest to say which tar has this name, only its content does: no file has the stamp -1.
-            yield replace(file, path=f"versions/{self._unlisted}/{shard}.tar", stamp=-1)
         yield from (replace(file, path=path) for path in self._kept.paths(file.sha256))
 
     def _located(self, receipt: Receipt) -> Receipt | None:
         files: dict[str, StoredFile] = {}
         for role, file in receipt.files.items():
-            found = self.tar(receipt.shard, file) if role == "tar" else confirmed(self.storage, file)
+            found = self.tar(file) if role == "tar" else confirmed(self.storage, file)
             if found is None:
                 return None
             files[role] = found

@@ -17,7 +17,7 @@ from mm_assets.engine.parts import DamagedPart, Directory, Part, Slot
 from mm_assets.engine.plan import CacheIndex, read_array
 from mm_assets.engine.receipts import Receipt, folder_of, read_receipt
 from mm_assets.engine.recovery import PublishedSample, Recovered, RecoveredPart
-from mm_assets.engine.versions import kept_manifests
+from mm_assets.engine.versions import KeptFiles, kept_manifests
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import LIMIT_KEYS
@@ -67,10 +67,19 @@ def place(root: str, path: str) -> str:
     return f"{root}|{path}" if root else path
 
 
-def open_place(storage: Storage, stage: Cached, where: str) -> Part | RecoveredPart:
-    root, _, path = where.rpartition("|")
-    storage = open_storage(root) if root else storage
-    return RecoveredPart(storage, path, stage.recover) if path.endswith(".tar") else Part(storage, path)
+class Places:
+    """Opens what an index names, for one job."""
+
+    def __init__(self, storage: Storage, stage: Cached) -> None:
+        self.stage = stage
+        self._storage = functools.cache(lambda root: open_storage(root) if root else storage)
+        self._kept = functools.cache(lambda root: KeptFiles(self._storage(root)))
+
+    def open(self, where: str) -> Part | RecoveredPart:
+        root, _, path = where.rpartition("|")
+        if path.endswith(".tar"):
+            return RecoveredPart(self._storage(root), path, self.stage.recover)
+        return Part(self._storage(root), path, self._kept(root))
 
 
 def part_path(receipt: Receipt | None) -> str | None:
@@ -158,9 +167,10 @@ def _survey(storage: Storage, root: str, stage: Cached, is_first: bool) -> dict[
 
     def look_at(paths: Iterable[str]) -> None:
         new = [path for path in dict.fromkeys(paths) if path not in held]
-        found = across(storage, lambda path: _held(lambda: open_place(storage, stage, path)), new)
+        found = across(storage, lambda path: _held(lambda: places.open(path)), new)
         held.update(zip(new, found, strict=True))
 
+    places = Places(storage, stage)
     held: dict[str, npt.NDArray[np.uint64] | None] = {}
     # Parts that a receipt names come first: after a forced run they are the newer.
     pairs = across(storage, in_work, storage.names(f"work/{stage.name}"))
@@ -182,8 +192,7 @@ def is_fault(slot: Slot) -> bool:
 
 
 def find_results(
-    storage: Storage,
-    stage: Cached,
+    places: Places,
     wanted: Iterable[str],
     own: Sequence[str],
     index: Callable[[], ResultIndex],
@@ -195,6 +204,7 @@ def find_results(
     With `retry`, a fault is not good. Nor is one that another output met, on another machine perhaps. The parts that
     were `tried` are passed over.
     """
+    stage = places.stage
     missing, stamp = dict.fromkeys(wanted), stamps(stage.recipe, stage.conditions())
     found: dict[str, Directory] = {}
 
@@ -205,7 +215,7 @@ def find_results(
 
     def search(where: str, names: list[str]) -> None:
         if where not in tried and (names := [name for name in names if name in missing]):
-            with suppress(DamagedPart), open_place(storage, stage, where) as part:
+            with suppress(DamagedPart), places.open(where) as part:
                 for name in names:
                     slots = part.slots(name)
                     if slots and all(is_good(slot, "|" in where) and not part.is_lost(slot) for slot in slots):

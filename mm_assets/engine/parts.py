@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 
-from mm_assets.engine.versions import PublishedTar, Span
+from mm_assets.engine.versions import KeptFiles, PublishedTar, Span
 from mm_assets.errors import BadSample, Damaged
 from mm_assets.fingerprints import fingerprint as digest_of
 from mm_assets.storage import Storage, StoredFile, recording
@@ -169,8 +169,9 @@ class PartWriter:
 class Part:
     """A part, open for reading. Raises `DamagedPart`, never hands out data that differs from what was written."""
 
-    def __init__(self, storage: Storage, path: str) -> None:
-        self._storage, self.path, self._held = storage, path, ExitStack()
+    def __init__(self, storage: Storage, path: str, kept: KeptFiles | None = None) -> None:
+        """Parts that are opened with one `kept` read the versions' manifests once between them."""
+        self._storage, self.path, self._held, self._kept = storage, path, ExitStack(), kept or KeptFiles(storage)
         try:
             # Arrow's own file spares each read several calls back into Python.
             self._stream = storage.open(path) if is_url(storage.root) else pa.OSFile(storage.url(path))
@@ -220,11 +221,11 @@ class Part:
 
     @functools.cached_property
     def _published(self) -> PublishedTar:
-        return self._held.enter_context(PublishedTar(self._storage, self.tar))
+        return self._held.enter_context(PublishedTar(self._storage, self.tar, self._kept))
 
     def is_lost(self, slot: Slot) -> bool:
         """Whether the entry points at a tar that is gone, or cut short before it."""
-        return bool(slot.origin and slot.origin.sample and sum(slot.origin.sample) > self._published.size)
+        return bool(slot.origin and slot.origin.sample and not self._published.reaches(sum(slot.origin.sample)))
 
     def read(self, slot: Slot) -> bytes:
         if slot.origin and slot.origin.sample:

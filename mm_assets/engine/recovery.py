@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mm_assets.engine.parts import DamagedPart, Slot
+from mm_assets.engine.versions import digest_once
 from mm_assets.errors import DatasetError
 from mm_assets.shards.contents import contents
 from mm_assets.shards.manifest import Manifest, read_manifest
 from mm_assets.shards.tar import sample_files
 from mm_assets.shards.version import INDEX
-from mm_assets.storage import Stat, Storage, open_storage, sha256_of
+from mm_assets.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class RecoveredPart(ExitStack):
         try:
             manifest = read_manifest(storage, folder)
             self._sha256 = next(shard.sha256 for shard in manifest.shards if shard.name == name)
-            if not _is_whole(storage, f"{folder}/{INDEX}", manifest.files[INDEX]):
+            if digest_once(storage, f"{folder}/{INDEX}") != manifest.files[INDEX]:
                 raise DamagedPart(storage, path)
             with storage.open(f"{folder}/{INDEX}") as stream:
                 rows = pq.read_table(stream, filters=[("shard", "==", name)], use_threads=False).to_pylist()
@@ -69,7 +70,7 @@ class RecoveredPart(ExitStack):
             raise DamagedPart(storage, path) from None
 
         def beside(name: str) -> bytes | None:
-            is_whole = name in manifest.files and _is_whole(storage, f"{folder}/{name}", manifest.files[name])
+            is_whole = name in manifest.files and digest_once(storage, f"{folder}/{name}") == manifest.files[name]
             return storage.read(f"{folder}/{name}") if is_whole else None
 
         for row in rows:
@@ -100,21 +101,10 @@ class RecoveredPart(ExitStack):
 
     @functools.cached_property
     def _stream(self) -> Any:
-        if not _is_whole(self._storage, self.path, self._sha256):
+        if digest_once(self._storage, self.path) != self._sha256:
             raise DamagedPart(self._storage, self.path)
         return self.enter_context(self._storage.open(self.path))
 
     def _files(self, row: Mapping[str, Any]) -> dict[str, bytes]:
         self._stream.seek(row["offset"])
         return sample_files(self._stream.read(row["size"]))
-
-
-def _is_whole(storage: Storage, path: str, sha256: str) -> bool:
-    stat = storage.stat(path)
-    return stat is not None and _hashed_once(storage.root, path, stat, sha256)
-
-
-@functools.lru_cache(maxsize=100_000)
-def _hashed_once(root: str, path: str, stat: Stat, sha256: str) -> bool:
-    """Rows of one old tar may have gone to every shard of the plan."""
-    return sha256_of(open_storage(root), path) == sha256

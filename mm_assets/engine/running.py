@@ -123,7 +123,7 @@ def _up_to_date(call: StageCall, storage: Storage, shard: str) -> Receipt:
         )
     if not needs and not all(confirmed(storage, file) for file in planned.files.values()):
         raise BuildError(f"The plan's rows for {shard} are lost or have been replaced. {_PLAN_AGAIN}")
-    with discarding_damage(storage, shard), shard_run(call, freshness, shard, state.fresh) as run:
+    with discarding_damage(storage), shard_run(call, freshness, shard, state.fresh) as run:
         receipt = _receipt(run, stage, stage.run(run), freshness.expected(stage.name, shard, state.fresh), start)
     # A part that stays in the catalog still needs its tar.
     if (before := run.previous) and before.catalogued and before.files["part"].path == part_path(receipt):
@@ -149,7 +149,7 @@ def shard_run(call: StageCall, freshness: Freshness, shard: str, fresh: Mapping[
             shard=call.plan.by_name[shard],
             inputs={name: fresh[name] for name in call.pipeline.inputs[stage.name]},
             previous=previous,
-            has_its_tar=lambda: tar is None or freshness.tar(shard, tar) is not None,
+            has_its_tar=lambda: tar is None or freshness.tar(tar) is not None,
             force=call.force,
             load=partial(call.model.load, call.plan.identity(stage.role)) if call.model else None,
             decoders=call.decoders,

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mm_assets.engine.lookup import Cached, ResultIndex, find_results, open_place, own_parts, part_path, stamps
+from mm_assets.engine.lookup import Cached, Places, ResultIndex, find_results, own_parts, part_path, stamps
 from mm_assets.engine.parts import DamagedPart, Directory, Entry, Part, PartWriter, Slot, fault_in
 from mm_assets.engine.recovery import RecoveredPart
 from mm_assets.engine.rows import Row
@@ -59,8 +59,9 @@ def update_part(
     storage, stamp = run.storage, stamps(run.recipe, stage.conditions())
     own, index = own_parts(storage, run.stage, run.shard.name, run.previous), run.plan.caches.get(run.stage)
     sought = () if run.force else (name for name in (*wanted, *spare) if name not in anew)
+    places = Places(storage, stage)
     load_index = functools.cache(lambda: ResultIndex.load(storage, index))
-    found = find_results(storage, stage, sought, own, load_index, run.plan.retry)
+    found = find_results(places, sought, own, load_index, run.plan.retry)
     reusable = {name for directory in found.values() for name in directory if name in wanted}
     made: set[str] = set()
     passing: dict[str, BadSample] = {}
@@ -89,8 +90,8 @@ def update_part(
         with run.timing("write"):
             while found:
                 tried.update(found)
-                damaged = [name for where in found for name in _copy(run, stage, where, found[where], writer)]
-                found = find_results(storage, stage, damaged, own, load_index, run.plan.retry, tried)
+                damaged = [name for where in found for name in _copy(places, where, found[where], writer)]
+                found = find_results(places, damaged, own, load_index, run.plan.retry, tried)
         add_new([name for name in wanted if name in reusable and name not in writer.directory])
         with run.timing("write"):
             return Results(writer.finish(), writer.directory, made, passing)
@@ -113,7 +114,7 @@ def _unchanged_part(run: ShardRun, own: Sequence[str], found: dict[str, Director
     return None
 
 
-def _copy(run: ShardRun, stage: Cached, where: str, directory: Directory, writer: PartWriter) -> list[str]:
+def _copy(places: Places, where: str, directory: Directory, writer: PartWriter) -> list[str]:
     """Copy results from an old part or a published tar; returns those that turned out to be damaged."""
 
     def copied(part: Part | RecoveredPart, name: str, slots: list[Slot]) -> bool:
@@ -128,7 +129,7 @@ def _copy(run: ShardRun, stage: Cached, where: str, directory: Directory, writer
         return True
 
     try:
-        part = open_place(run.storage, stage, where)
+        part = places.open(where)
     except DamagedPart:
         return list(directory)
     with part:

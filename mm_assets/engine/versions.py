@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import hashlib
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from itertools import islice
 from typing import BinaryIO
 
 from mm_assets.errors import DatasetError
 from mm_assets.shards.contents import contents
 from mm_assets.shards.manifest import Manifest, read_manifest
 from mm_assets.shards.tar import sample_files
-from mm_assets.storage import Storage, sha256_of
+from mm_assets.storage import Stat, Storage, open_storage, sha256_of
 from mm_assets.urls import is_url
 
-_COPIES = 3
+PINS, ROLLBACK = "pins", "rollback.json"
 
 Span = tuple[int, int]
 """A sample's offset and size in its tar."""
@@ -28,11 +29,30 @@ def version_numbers(storage: Storage) -> list[int]:
 
 
 def version_manifest(storage: Storage, version: int | None, under: str = "versions") -> Manifest | None:
-    """None where the version is not there or not whole."""
+    """None where the version is not there or not whole. A failing disk is an error, and says neither."""
     try:
         return None if version is None else read_manifest(storage, f"{under}/{version}")
-    except DatasetError:
+    except DatasetError as error:
+        if isinstance(cause := error.__context__, OSError) and cause.errno not in (errno.ENOENT, errno.ENOTDIR):
+            raise
         return None
+
+
+def is_meant(storage: Storage, version: int) -> bool:
+    """Whether a version without a manifest has lost it. Any other is what a killed build or removal left."""
+    is_rolled_from = storage.stat(ROLLBACK) is not None and version == max(version_numbers(storage), default=None)
+    return is_rolled_from or version == storage.current() or storage.stat(f"{PINS}/{version}") is not None
+
+
+def digest_once(storage: Storage, path: str) -> str | None:
+    """The SHA-256 of a version's file, for callers that would otherwise hash it for every shard."""
+    stat = storage.stat(path)
+    return _digest(storage.root, path, stat) if stat else None
+
+
+@functools.lru_cache(maxsize=100_000)
+def _digest(root: str, path: str, stat: Stat) -> str:
+    return sha256_of(open_storage(root), path)
 
 
 def kept_manifests(storage: Storage) -> Iterator[tuple[int, Manifest]]:
@@ -60,8 +80,11 @@ class KeptFiles:
         return version_numbers(self._storage)[::-1]
 
     def _names_in(self, version: int) -> dict[str, str]:
-        manifest = version_manifest(self._storage, version)
-        return {sha256: name for name, sha256 in listed_files(manifest).items()} if manifest else {}
+        storage, folder = self._storage, f"versions/{version}"
+        if manifest := version_manifest(storage, version):
+            return {sha256: name for name, sha256 in listed_files(manifest).items()}
+        tars = [name for name in storage.names(folder) if name.endswith(".tar")] if is_meant(storage, version) else []
+        return {str(digest_once(storage, f"{folder}/{name}")): name for name in tars}
 
     def paths(self, sha256: str) -> Iterator[str]:
         """Where the manifests say that it is, in the newest version first."""
@@ -84,18 +107,21 @@ class KeptFiles:
 class PublishedTar(ExitStack):
     """Reads results out of a tar, from whichever version has them undamaged."""
 
-    def __init__(self, storage: Storage, sha256: str) -> None:
+    def __init__(self, storage: Storage, sha256: str, kept: KeptFiles) -> None:
         super().__init__()
-        self._storage, self._sha256, self._kept = storage, sha256, KeptFiles(storage)
+        self._storage, self._sha256, self._kept = storage, sha256, kept
+        self._length, self._too_long = 0, math.inf
         self._streams: dict[str, BinaryIO] = {}
         self._last: tuple[tuple[str, Span] | None, dict[str, bytes]] = None, {}
         self._kind = ""
 
-    @functools.cached_property
-    def size(self) -> int:
-        """The longest among the newest copies; 0 if no version has the tar any more."""
-        stats = filter(None, map(self._storage.stat, self._kept.paths(self._sha256)))
-        return max((stat.size for stat in islice(stats, _COPIES)), default=0)
+    def reaches(self, end: int) -> bool:
+        """Whether some version has a copy that is so long."""
+        if self._length < end < self._too_long:
+            stats = filter(None, map(self._storage.stat, self._kept.paths(self._sha256)))
+            self._length = next((stat.size for stat in stats if stat.size >= end), self._length)
+            self._too_long = self._too_long if end <= self._length else end
+        return end <= self._length
 
     def result(self, sample: Span, sha256: str) -> bytes | None:
         for path in self._kept.paths(self._sha256):

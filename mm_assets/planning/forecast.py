@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from mm_assets.engine.lookup import ResultIndex, find_results, own_parts, part_path
+from mm_assets.engine.lookup import Places, ResultIndex, find_results, own_parts, part_path
 from mm_assets.engine.parts import Directory
 from mm_assets.engine.receipts import read_receipt
 from mm_assets.engine.rows import rows_digest
@@ -30,6 +30,7 @@ class ShardForecast:
 @dataclass
 class Forecaster:
     draft: Draft
+    _places: dict[str, Places] = field(default_factory=dict)
     _indexes: dict[str, ResultIndex] = field(default_factory=dict)
 
     def shard(self, name: str) -> ShardForecast:
@@ -70,4 +71,5 @@ class Forecaster:
         assert isinstance(stage, CachedStage)
         storage = self.draft.storage
         own = own_parts(storage, stage.name, shard, read_receipt(storage, stage.name, shard))
-        return find_results(storage, stage, wanted, own, lambda: self._index(stage))
+        places = self._places.setdefault(stage.name, Places(storage, stage))
+        return find_results(places, wanted, own, lambda: self._index(stage))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,6 +24,7 @@ from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.receipts import Receipt, lock_name, read_receipt, write_receipt
 from mm_assets.engine.running import StageCall, shard_run
 from mm_assets.engine.stage import CachedStage
+from mm_assets.engine.versions import kept_manifests
 from mm_assets.errors import DatasetError
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.report.tables import Table
@@ -124,38 +125,41 @@ def _moved(freshness: Freshness, stage: CachedStage, state: ShardState, tar: Sto
     )
 
 
-def keep_originals(storage: Storage, stage: str, before: Manifest, now: Manifest) -> None:
-    """The downloads of the rows that `before` has and `now` lacks stay while `before` does: a link may die."""
+def keep_originals(storage: Storage, stage: str, now: Manifest) -> None:
+    """The downloads of the rows that `now` lacks stay while the version before it does: a link may die."""
     live, replaced = {shard.name.removesuffix(".tar") for shard in now.shards}, list[str]()
     for shard in storage.names(f"work/{stage}"):
         receipt = read_receipt(storage, stage, shard)
         paths = own_parts(storage, stage, shard, receipt)
         replaced += [path for path in paths if shard not in live or path != part_path(receipt)]
-    listing = read_listing(storage, before.fingerprint) or Listing()
+    # Opening a part costs less than comparing two indexes, and with local media none has data.
+    replaced = [path for path in replaced if path.startswith("work/") and _has_data(storage, path)]
+    earlier = (manifest for number, manifest in kept_manifests(storage) if number < now.version)
     with suppress(DatasetError):
-        # Opening a part costs less than comparing two indexes, and with local media none has data.
-        replaced = [path for path in replaced if _has_data(storage, path)]
-        gone = _media_gone(storage, before, now) if replaced else {}
-        if kept := list(filter(None, across(storage, lambda path: _salvaged(storage, path, gone), replaced))):
-            write_listing(storage, before.fingerprint, replace(listing, originals=[*listing.originals, *kept]))
+        if replaced and (before := next(earlier, None)):
+            batches = Table(storage, f"versions/{now.version}/{INDEX}").batches(["media_digest"])
+            staying = {hash(digest) for batch in batches for digest in batch["media_digest"].to_pylist()}
+            salvage(storage, replaced, before, lambda key, digest: hash(digest) not in staying)
+
+
+def salvage(storage: Storage, parts: Sequence[str], version: Manifest, is_wanted: Callable[[str, str], bool]) -> None:
+    """Add to a version's listing the downloads in `parts` of those of its rows whose key and digest are wanted."""
+    wanted = defaultdict(list)
+    for batch in Table(storage, f"versions/{version.version}/{INDEX}").batches(["key", "media_digest"]):
+        for key, digest in zip(batch["key"].to_pylist(), batch["media_digest"].to_pylist(), strict=True):
+            if is_wanted(key, digest):
+                wanted[digest].append(hash64(key))
+    if kept := list(
+        filter(None, across(storage, lambda path: _salvaged(storage, path, wanted), parts if wanted else ()))
+    ):
+        listing = read_listing(storage, version.fingerprint) or Listing()
+        write_listing(storage, version.fingerprint, replace(listing, originals=[*listing.originals, *kept]))
 
 
 def _has_data(storage: Storage, path: str) -> bool:
     with suppress(DamagedPart), Part(storage, path) as part:
         return part.has_data
     return False
-
-
-def _media_gone(storage: Storage, before: Manifest, now: Manifest) -> dict[str, list[int]]:
-    """For each digest, the hashes of the keys that had it."""
-    batches = Table(storage, f"versions/{now.version}/{INDEX}").batches(["media_digest"])
-    staying = {hash(digest) for batch in batches for digest in batch["media_digest"].to_pylist()}
-    gone = defaultdict(list)
-    for batch in Table(storage, f"versions/{before.version}/{INDEX}").batches(["key", "media_digest"]):
-        for key, digest in zip(batch["key"].to_pylist(), batch["media_digest"].to_pylist(), strict=True):
-            if hash(digest) not in staying:
-                gone[digest].append(hash64(key))
-    return dict(gone)
 
 
 def _salvaged(storage: Storage, path: str, gone: Mapping[str, list[int]]) -> str | None:

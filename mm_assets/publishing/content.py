@@ -16,13 +16,13 @@ from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.stage import Contribution
-from mm_assets.engine.versions import KeptFiles, version_manifest, version_numbers
+from mm_assets.engine.versions import KeptFiles, is_meant, version_manifest, version_numbers
 from mm_assets.fingerprints import fingerprint
 from mm_assets.publishing.accounting import each_reject, gather_rejects, require_fit
 from mm_assets.publishing.mending import sharing_tars
 from mm_assets.publishing.record import Record, read_record
 from mm_assets.publishing.rollback import inputs_of
-from mm_assets.publishing.warnings import plan_warnings, shard_warnings, split_warnings
+from mm_assets.publishing.warnings import plan_warnings, returned_warnings, shard_warnings, split_warnings
 from mm_assets.recipe.hooks import is_hook
 from mm_assets.report.page import REPORT, write_report
 from mm_assets.shards.manifest import MANIFEST, Manifest
@@ -59,7 +59,11 @@ class Content:
     @functools.cached_property
     def warnings(self) -> list[str]:
         """Those that each build works out anew."""
-        return [*plan_warnings(self.pipeline.recipe, self.plan), *shard_warnings(self.pipeline, self.states)]
+        return [
+            *plan_warnings(self.pipeline.recipe, self.plan),
+            *shard_warnings(self.pipeline, self.states),
+            *returned_warnings(self.storage, self.shards),
+        ]
 
     def write(self, folder: str, version: int, lasting: Sequence[str], old: Manifest | None = None) -> Manifest:
         """`lasting` are warnings that stay with the version. `old` is its manifest, if it is written a second time."""
@@ -139,7 +143,7 @@ def _check(storage: Storage, shard: WrittenShard) -> None:
 def with_content(content: Content, lasting: Sequence[str]) -> Manifest:
     """A whole version that holds `content`. A new one keeps the `lasting` warnings."""
     storage, record, current = content.storage, read_record(content.storage), content.storage.current()
-    last = next((n for n in version_numbers(storage)[::-1] if n == current or version_manifest(storage, n)), 0)
+    last = next((n for n in version_numbers(storage)[::-1] if version_manifest(storage, n) or is_meant(storage, n)), 0)
     manifest = version_manifest(storage, last)
     record = record if record and record.version == last else None
     held = manifest.fingerprint if manifest else record.content if record else None

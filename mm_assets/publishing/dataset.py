@@ -13,7 +13,7 @@ from mm_assets.engine.freshness import Freshness, ShardState, pending_in
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import PLAN_LOCK, Plan, require_plan
 from mm_assets.engine.running import planned_alike
-from mm_assets.engine.versions import version_manifest
+from mm_assets.engine.versions import ROLLBACK, version_manifest
 from mm_assets.errors import BuildError, Unfit
 from mm_assets.fingerprints import fingerprint
 from mm_assets.publishing.cataloguing import catalogue, is_catalogued, keep_originals, shard_inputs
@@ -21,7 +21,7 @@ from mm_assets.publishing.content import Content, built_content, with_content, w
 from mm_assets.publishing.forgotten import read_forgotten
 from mm_assets.publishing.mending import mend_versions, unmended_warnings
 from mm_assets.publishing.record import Record, changed_versions, read_record, version_folders, write_record
-from mm_assets.publishing.rollback import ROLLBACK, standing_rollback, write_rollback
+from mm_assets.publishing.rollback import standing_rollback, write_rollback
 from mm_assets.publishing.versions import HISTORY, expired_versions, remove_old_versions, write_pin
 from mm_assets.publishing.warnings import (
     is_takeover,
@@ -96,16 +96,15 @@ def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> 
         )
         rollback = standing_rollback(storage, plan, content.fingerprint)
         replaced = before if before and before.fingerprint != content.fingerprint else None
-        succession = _succession(content, replaced) if replaced and not rollback else []
+        succession = _succession(content, replaced) if replaced and not rollback and not recipe.is_trial else []
 
         inputs = {f"{shard}.tar": shard_inputs(freshness, state) for shard, state in states.items()}
         mended = mend_versions(storage, written_shards(pipeline, states), inputs)
         manifest = with_content(content, succession)
         catalogue(freshness, states, content.shards, manifest)
-        if replaced and not rollback:
-            keep_originals(storage, pipeline.first, replaced, manifest)
-            if is_takeover(storage, recipe, plan, replaced):
-                write_pin(storage, replaced.version)
+        keep_originals(storage, pipeline.first, manifest)
+        if replaced and not rollback and is_takeover(storage, recipe, plan, replaced):
+            write_pin(storage, replaced.version)
         current = rollback.version if rollback else manifest.version
         write_rollback(storage, rollback)
         if storage.current() != current:

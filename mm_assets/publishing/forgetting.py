@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +15,16 @@ from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import PLAN_LOCK, read_array, read_plan
 from mm_assets.engine.running import BUILD_LOCK, output_of
-from mm_assets.engine.versions import KeptFiles, kept_manifests, version_numbers
+from mm_assets.engine.versions import KeptFiles, is_meant, kept_manifests, version_manifest, version_numbers
 from mm_assets.errors import DatasetError, UsageError
-from mm_assets.fingerprints import hash64
+from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.publishing.erasing import erase_from_work
 from mm_assets.publishing.forgotten import Forgotten, read_forgotten, write_forgotten
-from mm_assets.publishing.rewriting import FORGETTING, Rewriter, keys_in
+from mm_assets.publishing.rewriting import Rewriter, finish_swap, keys_in
 from mm_assets.report.keys import nearest_keys
 from mm_assets.report.tables import Table
 from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.manifest import MANIFEST
 from mm_assets.shards.version import INDEX, REJECTS_FILE
 from mm_assets.storage import Storage, open_storage
 from mm_assets.urls import public_url
@@ -34,6 +35,7 @@ OUT_OF_REACH = (
     "Dagster's history, which has captions and thumbnails of some rows. Delete those runs, or wipe the assets.",
     "Other people's copies: exported or copied versions, backups, a bucket's old object versions, a loader's "
     "cache_dir, and other outputs that took results through `reuse`.",
+    "Other rows with the same media. Those whose first file is an erased row's first are named; others are not.",
     "Models that were trained on the rows, and trainers that are running now. Start those again.",
     "The keys themselves, which stay in forgotten.json and rejects.parquet to keep the rows out.",
 )
@@ -61,16 +63,23 @@ def forget(pipeline: Pipeline, typed: Sequence[str], even_if_unknown: bool = Fal
     keys = {key if key in known else public_url(key) for key in typed}
     if (unknown := sorted(keys - known)) and not even_if_unknown:
         raise UsageError(_no_such_keys(outputs[0], unknown))
-    twins, versions = sorted({key for storage in outputs for key in _same_media(storage, keys)}), list[str]()
-    for storage in outputs:
-        with storage.lock(BUILD_LOCK), storage.lock(PLAN_LOCK):
-            finish_forgetting(pipeline, storage)
-            held = _begin(storage, keys)
-            finish_forgetting(pipeline, storage)
-        versions += [storage.url(f"versions/{version}") for version in held]
-    if output not in outputs:
-        write_forgotten(output, Forgotten(sorted(keys.union(read_forgotten(output).keys))))
-    return Erased(sorted(keys), versions, twins)
+    keys |= {key for storage in outputs for key in _rows_of_files(storage, keys)}
+    with ExitStack() as locks:
+        for storage in outputs:
+            locks.enter_context(storage.lock(BUILD_LOCK))
+            locks.enter_context(storage.lock(PLAN_LOCK))
+            _finish(pipeline, storage)
+        media = {digest: others for storage in outputs[::-1] for digest, others in _media_of(storage, keys).items()}
+        held = [_versions_holding(storage, keys) for storage in outputs]
+        # The trial first: once the output has the keys, its next build finishes both.
+        for storage, versions in reversed(list(zip(outputs, held, strict=True))):
+            _begin(storage, keys, media, versions)
+        if output not in outputs:
+            _begin(output, keys, media, [])
+        for storage in (output, *(storage for storage in outputs if storage is trial)):
+            _finish(pipeline, storage)
+    paths = [storage.url(f"versions/{n}") for storage, versions in zip(outputs, held, strict=True) for n in versions]
+    return Erased(sorted(keys), paths, sorted({key for others in media.values() for key in others}))
 
 
 def _known(storage: Storage, keys: set[str]) -> Iterator[str]:
@@ -101,20 +110,33 @@ def _no_such_keys(storage: Storage, unknown: list[str]) -> str:
     )
 
 
-def _same_media(storage: Storage, keys: set[str]) -> set[str]:
-    def indexes() -> Iterator[pa.Table]:
-        versions = (version for version, _ in kept_manifests(storage))
-        return (Dataset(storage.url(f"versions/{version}")).index(["key", "media_digest"]) for version in versions)
-
-    digests = {digest for index in indexes() for digest in _where(index, "key", keys)["media_digest"].to_pylist()} - {
-        ""
-    }
-    return {key for index in indexes() for key in _where(index, "media_digest", digests)["key"].to_pylist()} - keys
+def _indexes(storage: Storage) -> Iterator[pa.Table]:
+    versions = (version for version, _ in kept_manifests(storage))
+    return (Dataset(storage.url(f"versions/{version}")).index(["key", "media_digest"]) for version in versions)
 
 
-def _begin(storage: Storage, keys: set[str]) -> list[int]:
-    """Write down what is to be done. Returns the versions that hold the rows."""
+def _rows_of_files(storage: Storage, files: set[str]) -> Iterator[str]:
+    """Rows that share a file have its path, `#` and a digest as their default keys. The path means them all."""
+    for index in _indexes(storage):
+        named = index.append_column("file", pc.replace_substring_regex(index["key"], "#[0-9a-f]{12}$", ""))
+        yield from _where(named, "file", files)["key"].to_pylist()
+
+
+def _media_of(storage: Storage, keys: set[str]) -> dict[str, list[str]]:
+    """As `Forgotten.media` has it."""
+    found = (_where(index, "key", keys)["media_digest"].to_pylist() for index in _indexes(storage))
+    having: dict[str, set[str]] = {digest: set() for digests in found for digest in digests if digest}
+    for row in (row for index in _indexes(storage) for row in _where(index, "media_digest", set(having)).to_pylist()):
+        having[row["media_digest"]].add(row["key"])
+    return {fingerprint(digest): sorted(others - keys) for digest, others in having.items()}
+
+
+def _versions_holding(storage: Storage, keys: set[str]) -> list[int]:
+    """Raises `DatasetError` if damage would keep the rows from being erased."""
     manifests, kept = dict(kept_manifests(storage)), KeptFiles(storage)
+    for version in set(version_numbers(storage)).difference(manifests):
+        if is_meant(storage, version) or storage.stat(f"versions/{version}/{MANIFEST}"):
+            raise _damaged(storage, version, [MANIFEST])
     held = sorted(version for version in manifests if keys_in(storage, version, keys))
     for version in held:
         folder, manifest = f"versions/{version}", manifests[version]
@@ -128,30 +150,48 @@ def _begin(storage: Storage, keys: set[str]) -> list[int]:
             and not kept.is_whole(f"{folder}/{name}", manifest.files[name])
         ]
         if damaged:
-            raise DatasetError(
-                f"{storage.url(folder)} has damage in {some(damaged)}, so it cannot be written again. "
-                "Nothing was erased. Mend it as `mm-assets verify` says, or delete it, and run `forget` again."
-            )
-    # A report quotes rows of the version before it, which may be gone by now.
-    quoting = [n for n in manifests if n > 1 and (n - 1 in held or n - 1 not in manifests)]
-    write_forgotten(storage, Forgotten(sorted(keys.union(read_forgotten(storage).keys)), sorted({*held, *quoting})))
+            raise _damaged(storage, version, damaged)
     return held
 
 
+def _damaged(storage: Storage, version: int, names: list[str]) -> DatasetError:
+    return DatasetError(
+        f"{storage.url(f'versions/{version}')} has damage in {some(names)}, so it cannot be written again. "
+        "Nothing was erased. Mend it as `mm-assets verify` says, or delete it, and run `forget` again."
+    )
+
+
+def _begin(storage: Storage, keys: set[str], media: dict[str, list[str]], held: list[int]) -> None:
+    """Write down what is to be done. `held` are the versions that hold the rows."""
+    numbers, before = version_numbers(storage), read_forgotten(storage)
+    # A report quotes rows of the version before it, which may be gone by now.
+    quoting = [n for n in numbers if n > 1 and (n - 1 in held or not version_manifest(storage, n - 1))]
+    write_forgotten(
+        storage, Forgotten(sorted(keys.union(before.keys)), before.media | media, sorted({*held, *quoting}))
+    )
+
+
 def finish_forgetting(pipeline: Pipeline, storage: Storage) -> None:
-    """Do what `forgotten.json` has as unfinished, if anything. The caller holds the plan's lock."""
+    """Do what a killed `forget` left, here and in the trial. The caller holds the plan's lock."""
+    _finish(pipeline, storage)
+    if read_forgotten(trial := open_storage(f"{storage.url()}-trial")).unfinished is not None:
+        with trial.lock(PLAN_LOCK):
+            _finish(pipeline, trial)
+
+
+def _finish(pipeline: Pipeline, storage: Storage) -> None:
     forgotten = read_forgotten(storage)
     if forgotten.unfinished is None:
         return
     keys = set(forgotten.keys)
+    finish_swap(storage)
     erase_from_work(pipeline, storage, keys)
     rewriter = Rewriter(storage, keys)
     for version in forgotten.unfinished:
         rewriter.rewrite(version)
     # What a killed build or removal left of a version is not known to be free of the rows.
     for version in version_numbers(storage):
-        if not storage.stat(f"versions/{version}/manifest.json"):
+        if not storage.stat(f"versions/{version}/{MANIFEST}") and not is_meant(storage, version):
             storage.remove(f"versions/{version}")
-    storage.remove(FORGETTING)
     remove_unlisted(storage)
-    write_forgotten(storage, Forgotten(forgotten.keys))
+    write_forgotten(storage, replace(forgotten, unfinished=None))

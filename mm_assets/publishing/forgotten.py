@@ -16,6 +16,8 @@ FORGOTTEN = "forgotten.json"
 @dataclass(frozen=True)
 class Forgotten:
     keys: list[str] = field(default_factory=list)
+    media: dict[str, list[str]] = field(default_factory=dict)
+    """For a fingerprint of each erased row's media, the other keys that had it too."""
     unfinished: list[int] | None = None
     """While erasing is under way, the versions that it writes again."""
 
@@ -42,5 +44,5 @@ def write_forgotten(storage: Storage, forgotten: Forgotten) -> None:
 def forgotten_keys(recipe: Recipe) -> list[str]:
     """A trial also keeps out what its full output has forgotten."""
     output = recipe.resolve(recipe.output).rstrip("/")
-    outputs = {output, output.removesuffix("-trial") if recipe.source.limit else output}
+    outputs = {output, output.removesuffix("-trial") if recipe.is_trial else output}
     return sorted({key for root in outputs for key in read_forgotten(open_storage(root)).keys})

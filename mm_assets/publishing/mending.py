@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from mm_assets.engine.catalog import ListedShard, Listing, read_listing
-from mm_assets.engine.cleaning import disown_catalogued
+from mm_assets.engine.cleaning import disown_tar
 from mm_assets.engine.versions import KeptFiles, kept_manifests, listed_files, version_manifest
 from mm_assets.shards.manifest import Manifest, write_manifest
 from mm_assets.shards.writing import WrittenShard
@@ -34,7 +34,7 @@ def distrust_damaged_tars(storage: Storage, versions: Iterable[int]) -> None:
         manifest = version_manifest(storage, version)
         for name, sha256 in lost_files(storage, version, manifest).items() if manifest else ():
             if name.endswith(".tar") and any(map(storage.stat, kept.paths(sha256))) and not kept.whole(sha256):
-                disown_catalogued(storage, name.removesuffix(".tar"), sha256)
+                disown_tar(storage, name.removesuffix(".tar"), sha256)
 
 
 def sharing_tars(storage: Storage, shards: Sequence[WrittenShard]) -> list[WrittenShard]:

@@ -23,6 +23,7 @@ from mm_assets.engine.parts import DamagedPart, Part
 from mm_assets.engine.versions import KeptFiles, version_manifest, version_numbers
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.publishing.accounting import each_reject
+from mm_assets.publishing.warnings import BOTH_SPLITS, split_warnings
 from mm_assets.report.latents import catalogued_gallery
 from mm_assets.report.page import write_report
 from mm_assets.shards import cutting
@@ -52,6 +53,14 @@ def keys_in(storage: Storage, version: int, keys: set[str]) -> set[str]:
     return {key for table in tables for key in table["key"].filter(pc.is_in(table["key"], wanted)).to_pylist()}
 
 
+def finish_swap(storage: Storage) -> None:
+    """Put in place a version that a kill caught while it was replaced, and clear away what else was staged."""
+    for version in (int(name) for name in storage.names(FORGETTING) if name.isdecimal()):
+        if not version_manifest(storage, version) and (new := version_manifest(storage, version, FORGETTING)):
+            storage.replace_folder(f"{FORGETTING}/{version}", f"versions/{version}", _shard_files(new), MANIFEST)
+    storage.remove(FORGETTING)
+
+
 @dataclass
 class Rewriter:
     """Give it the oldest version first, since a report quotes the one before. The caller holds the plan's lock."""
@@ -61,15 +70,11 @@ class Rewriter:
     _parts: dict[str, str | None] = field(default_factory=dict)
 
     def rewrite(self, version: int) -> None:
-        """Safe to repeat after a kill."""
+        """Safe to repeat after a kill, once `finish_swap` has run."""
         storage, folder, staged = self.storage, f"versions/{version}", f"{FORGETTING}/{version}"
-        manifest = version_manifest(storage, version)
-        if manifest is None and (new := version_manifest(storage, version, FORGETTING)):
-            storage.replace_folder(staged, folder, _shard_files(new), MANIFEST)
-        elif manifest and keys_in(storage, version, self.keys):
-            storage.remove(FORGETTING)
+        if (manifest := version_manifest(storage, version)) and keys_in(storage, version, self.keys):
             storage.replace_folder(staged, folder, _shard_files(self._staged(manifest, folder, staged)), MANIFEST)
-        storage.remove(FORGETTING)
+            storage.remove(FORGETTING)
         if manifest := version_manifest(storage, version):
             self._report(folder, manifest)
 
@@ -95,8 +100,14 @@ class Rewriter:
         content = fingerprint(old.fingerprint, sorted(self.keys))
         if (listing := read_listing(storage, old.fingerprint)) and not read_listing(storage, content):
             write_listing(storage, content, self._listing(listing, cuts, folder))
-        if provenance := read_provenance(storage, folder):
-            write_provenance(storage, staged, replace(provenance, erased_at=[*provenance.erased_at, now()]))
+
+        def describe(manifest: Manifest) -> None:
+            if provenance := read_provenance(storage, folder):
+                warnings = [warning for warning in provenance.warnings if not warning.startswith(BOTH_SPLITS)]
+                warnings += split_warnings(storage, staged, manifest)
+                erased_at = [*provenance.erased_at, now()]
+                write_provenance(storage, staged, replace(provenance, warnings=warnings, erased_at=erased_at))
+
         rejects = cutting.without_keys(Dataset(storage.url(folder)).rejects(), self.keys)
         return write_version(
             storage,
@@ -112,6 +123,7 @@ class Rewriter:
             tensors=old.tensors,
             files={name: storage.read(f"{folder}/{name}") for name in old.files if name == EMPTY_PROMPT},
             in_place={name for name, entry in entries.items() if entry.sha256 not in cuts},
+            before_manifest=describe,
         )
 
     def _report(self, folder: str, manifest: Manifest) -> None:

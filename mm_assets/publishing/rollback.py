@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mm_assets.engine.documents import read_document, write_document
-from mm_assets.engine.plan import PLAN_LOCK, Plan
-from mm_assets.engine.versions import kept_manifests, version_manifest
+from mm_assets.engine.plan import PLAN_LOCK, Plan, read_plan
+from mm_assets.engine.versions import ROLLBACK, kept_manifests, version_numbers
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.publishing.mending import lost_files
@@ -15,8 +15,6 @@ from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.provenance import read_provenance
 from mm_assets.storage import Storage
 from mm_assets.words import some
-
-ROLLBACK = "rollback.json"
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ def inputs_of(plan: Plan) -> str:
 
 def read_rollback(storage: Storage) -> Rollback | None:
     rollback = read_document(storage, ROLLBACK, Rollback)
-    return rollback if rollback and version_manifest(storage, rollback.version) else None
+    return rollback if rollback and rollback.version in version_numbers(storage) else None
 
 
 def standing_rollback(storage: Storage, plan: Plan, content: str | None = None) -> Rollback | None:
@@ -66,9 +64,11 @@ def roll_back(path: str, version: int) -> Dataset:
         cut = [name for name, (stat, size) in stats.items() if stat and stat.size != size]
         if damaged := [*lost_files(storage, version, kept[version]), *cut]:
             raise DatasetError(f"Version {version} is not whole: {some(damaged)} is lost or cut. Nothing was changed.")
-        latest = max(kept)
+        latest, plan = max(kept), read_plan(storage)
+        # Files may have been touched since the version was published, which the last plan has seen.
         provenance = read_provenance(storage, f"versions/{latest}")
-        rollback = Rollback(version, kept[latest].fingerprint, provenance.inputs if provenance else "")
+        inputs = inputs_of(plan) if plan and plan.reading.state else provenance.inputs if provenance else ""
+        rollback = Rollback(version, kept[latest].fingerprint, inputs)
         write_rollback(storage, None if version == latest else rollback)
         storage.set_current(version)
     return Dataset(storage.url(f"versions/{version}"))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mm_assets.engine.documents import read_document, write_document
 from mm_assets.engine.plan import PLAN_LOCK
-from mm_assets.engine.versions import version_manifest, version_numbers
+from mm_assets.engine.versions import PINS, version_manifest, version_numbers
 from mm_assets.errors import DatasetError
 from mm_assets.recipe.model import Retention
 from mm_assets.shards.dataset import Dataset
@@ -46,7 +46,7 @@ def remove_old_versions(storage: Storage, retention: Retention) -> None:
 
 
 def pinned_versions(storage: Storage) -> list[int]:
-    return [int(name) for name in storage.names("pins") if name.isdecimal()]
+    return [int(name) for name in storage.names(PINS) if name.isdecimal()]
 
 
 def output_holding(dataset: Dataset) -> Storage:
@@ -57,7 +57,7 @@ def output_holding(dataset: Dataset) -> Storage:
 
 
 def write_pin(storage: Storage, version: int) -> None:
-    storage.write(f"pins/{version}", b"Builds keep this version. `mm-assets unpin` lets it go.\n")
+    storage.write(f"{PINS}/{version}", b"Builds keep this version. `mm-assets unpin` lets it go.\n")
 
 
 def set_pinned(path: str, pinned: bool = True) -> Dataset:
@@ -66,7 +66,7 @@ def set_pinned(path: str, pinned: bool = True) -> Dataset:
     storage, version = output_holding(dataset), dataset.manifest.version
     with storage.lock(PLAN_LOCK):
         if not pinned:
-            storage.remove(f"pins/{version}")
+            storage.remove(f"{PINS}/{version}")
         elif version_manifest(storage, version) is None:
             raise DatasetError(f"{dataset.path} has just been removed. Pin a later version.")
         else:

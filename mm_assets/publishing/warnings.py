@@ -10,22 +10,27 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mm_assets.engine.documents import read_batches
+from mm_assets.engine.documents import read_batches, read_table
 from mm_assets.engine.freshness import ShardState
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.versions import version_manifest, version_numbers
 from mm_assets.errors import DatasetError
+from mm_assets.fingerprints import fingerprint
+from mm_assets.publishing.forgotten import read_forgotten
 from mm_assets.publishing.rollback import Rollback, standing_rollback
 from mm_assets.recipe import Recipe
 from mm_assets.report.comparisons import duplicates, hashed_rows
+from mm_assets.report.excerpts import excerpt
 from mm_assets.report.tables import Table
 from mm_assets.shards.manifest import Manifest
 from mm_assets.shards.provenance import read_provenance
 from mm_assets.shards.version import INDEX
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, open_storage
-from mm_assets.words import counted
+from mm_assets.words import counted, some
+
+BOTH_SPLITS = "The same media is in both splits"
 
 _MUCH_SMALLER = 0.25
 
@@ -54,7 +59,7 @@ def foreseen_warnings(pipeline: Pipeline, storage: Storage, plan: Plan, states: 
     warnings = [*plan_warnings(recipe, plan), *shard_warnings(pipeline, states)]
     if rollback := standing_rollback(storage, plan):
         return [*warnings, rollback_warning(rollback)]
-    if before:
+    if before and not recipe.is_trial:
         excluded = plan.rejected.get("excluded", 0) - before.rejected_by_reason.get("excluded", 0)
         left = sum(shard.rows for shard in plan.shards)
         # The rows that the stages set aside last time are still among those that are left.
@@ -138,13 +143,28 @@ def removal_refusal(recipe: Recipe, before: Manifest, removed: int) -> str | Non
     )
 
 
+def returned_warnings(storage: Storage, shards: Sequence[WrittenShard]) -> Iterator[str]:
+    """A forgotten row is kept out by its key, which can change."""
+    media = read_forgotten(storage).media
+    rows = (
+        row for shard in (shards if media else ()) for row in read_table(storage, shard.index, ["key", "media_digest"])
+    )
+    if keys := {
+        row["key"]: None for row in rows if row["key"] not in media.get(fingerprint(row["media_digest"]), [row["key"]])
+    }:
+        yield (
+            f"The media of a forgotten row is packed again, under another key: {some([excerpt(key) for key in keys])}. "
+            "Forget that key too, and take the row out of the source."
+        )
+
+
 def split_warnings(storage: Storage, folder: str, manifest: Manifest) -> Iterator[str]:
     if (
         len(manifest.splits) > 1
         and (found := duplicates(hashed_rows(Table(storage, f"{folder}/{INDEX}")))).files_in_both_splits
     ):
         yield (
-            f"The same media is in both splits, train and val: {counted(found.files_in_both_splits, 'file')}, in "
+            f"{BOTH_SPLITS}, train and val: {counted(found.files_in_both_splits, 'file')}, in "
             f"{counted(found.rows_in_both_splits, 'row')}. The validation loss will look better than it is. "
             "The report lists the repeats; remove or exclude them."
         )

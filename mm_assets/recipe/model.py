@@ -163,7 +163,9 @@ class Filters(Section):
 class Limits(Section):
     pixels: Count = Field(250_000_000, description="Pixels in a picture or frame. Above it: `too_large`.")
     download_bytes: Count = Field(2 * 1024**3, description="Size of one download. Above it: `download`.")
-    download_seconds: Positive = Field(600, description="Time for one download, retries included.")
+    download_seconds: Positive = Field(
+        600, description="Time for one download, retries included, and without the wait for its host's pace."
+    )
     caption_characters: Count = Field(100_000, description="Length of a caption. Above it: `too_large`.")
     decode_seconds: Positive = Field(120, description="Time to decode one picture or clip. Above it: `unreadable`.")
 
@@ -178,7 +180,7 @@ class Downloads(Section):
         False, description="Leave out media whose server opts out of AI training with an `X-Robots-Tag` header."
     )
     user_agent: Annotated[str, matching(r"[!-~]([ -~]*[!-~])?", "one line of ASCII text")] | None = Field(
-        None, description="The `User-Agent` header. By default it names mm-assets."
+        None, description="The `User-Agent` header of requests for media. By default it names mm-assets."
     )
 
 
@@ -342,6 +344,10 @@ class Recipe(Section):
                 "source": self.source.model_copy(update={"limit": rows}),
             }
         )
+
+    @property
+    def is_trial(self) -> bool:
+        return self.source.limit is not None and self.output.endswith("-trial")
 
     @property
     def reused_outputs(self) -> list[str]:

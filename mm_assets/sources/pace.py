@@ -17,8 +17,9 @@ from email.utils import parsedate_to_datetime
 
 _EARNEST = 8  # requests refused in a row; fewer are put down to chance or to single URLs
 _LATELY = 128  # requests
+_REMEMBERED = 1024  # answers
 _FIRST_RATE = 16.0  # requests a second
-_CUT = 0.85
+_CUT, _COUNTED_SHARE = 0.85, 0.92
 _FIRST_GROWTH, _MOST_GROWTH = 0.05, 0.1  # of the rate, for each answer
 _LONGEST_PAUSE = 5.0  # seconds, unless the host names a time
 _PROBE_SECONDS = 0.02  # between requests to a host that has refused after a pause too
@@ -46,7 +47,8 @@ class Pace:
         self._first_refused: deque[int] = deque(maxlen=_EARNEST)
         self._next = self._limited = self._slowed = -math.inf
         self._retry_after = 0.0
-        self._was_cut = False
+        self._was_cut = self._was_counted = False
+        self._answers: deque[float] = deque(maxlen=_REMEMBERED)
         self._busiest = 0.0  # requests that the host has lately served at once
         self._calm = 0  # answers since it last refused
 
@@ -69,20 +71,28 @@ class Pace:
     def answered(self, turn: Turn, now: float) -> None:
         at_once = len(self.active)
         self.active.discard(turn)
+        self._answers.append(turn.began)
         if not self.is_limited or turn.began <= self._limited:
             return
         self._busiest = max(self._busiest, at_once)
         if turn.began <= self._slowed:
             return
+        # Where each refusal costs a wait, what the host allowed before the first one is a better guess than a search.
+        if self._retry_after and not self._was_cut and not self._was_counted:
+            allowed = sum(self._limited - 1 < began <= self._limited for began in self._answers)
+            if allowed > _FIRST_RATE:
+                self.rate, self._was_counted = _COUNTED_SHARE * allowed, True
         self.pauses, self.paused_seconds = 0, 0.0
         self._calm += 1
         # A refusal is risked about once a second, and more seldom where it costs a wait. Without one, growth quickens.
-        seconds = 1 + 6 * self._retry_after
+        seconds = 1 + (20 if self._was_counted else 6) * self._retry_after
         usual_calm = min(self.rate, 50) * seconds
         growth = max(4 / self.rate, 1 - _CUT) / usual_calm * max(1, self._calm / usual_calm) ** 2
         # A rate far above what the connections can carry would take many refusals to bring down again.
         if self.rate * (now - turn.began) < 2 * (self._busiest + 1):
-            self.rate *= 1 + min(growth if self._was_cut else max(growth, _FIRST_GROWTH), _MOST_GROWTH)
+            self.rate *= 1 + min(
+                growth if self._was_cut or self._was_counted else max(growth, _FIRST_GROWTH), _MOST_GROWTH
+            )
         self.connections += self._calm / (12 * seconds) ** 2
 
     def refused(self, turn: Turn, now: float, retry_after: float, earlier: Turn | None = None) -> None:

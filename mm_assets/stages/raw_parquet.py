@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from mm_assets.engine.lookup import ONCE, Conditions, open_place
+from mm_assets.engine.lookup import ONCE, Conditions, Places
 from mm_assets.engine.parts import DamagedPart, Directory, Entry, Slot, fault_in, refusal
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt, read_receipt, read_rejects
@@ -150,7 +150,7 @@ class RawParquet(CachedStage):
         self, dry: DryRun, rows: list[Row], found: dict[str, Directory], locator: Locator
     ) -> list[Row]:
         with ExitStack() as opened, suppress(DamagedPart):
-            parts = {where: open_place(dry.storage, self, where) for where in found}
+            parts = {where: Places(dry.storage, self).open(where) for where in found}
             for part in parts.values():
                 opened.push(part)
             held = {name: (parts[where], slots[0]) for where in found for name, slots in found[where].items()}

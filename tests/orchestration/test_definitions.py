@@ -18,7 +18,7 @@ raw_parquet <- plan; by shard
 captions <- raw_parquet; by shard
 pictures <- raw_parquet; by shard
 packed_shards <- captions, pictures; by shard; checks shard_readable, shard_up_to_date
-dataset <- packed_shards; checks dataset_complete"""
+dataset <- packed_shards; checks dataset_complete, dataset_warnings"""
 
 GRAPHS = {
     "diffusion": """\
@@ -28,7 +28,7 @@ captions <- raw_parquet; by shard
 video_latents <- raw_parquet; by shard; pool gpu; checks latents_finite, latents_round_trip
 text_embeddings <- captions; by shard; pool gpu; checks embeddings_finite
 packed_shards <- text_embeddings, video_latents; by shard; checks shard_readable, shard_up_to_date
-dataset <- packed_shards; checks dataset_complete""",
+dataset <- packed_shards; checks dataset_complete, dataset_warnings""",
     "clip": PICTURE_GRAPH,
     "control": PICTURE_GRAPH,
     "conversation": """\
@@ -36,7 +36,7 @@ plan
 raw_parquet <- plan; by shard
 conversations <- raw_parquet; by shard
 packed_shards <- conversations; by shard; checks shard_readable, shard_up_to_date
-dataset <- packed_shards; checks dataset_complete""",
+dataset <- packed_shards; checks dataset_complete, dataset_warnings""",
 }
 
 

@@ -2,19 +2,24 @@
 
 import io
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import mm_assets
+from mm_assets.engine.receipts import read_receipt
 from mm_assets.errors import MMAssetsError
+from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.verify import verify
 from mm_assets.storage import open_storage
+from mm_assets.storage.remote import RemoteStorage
 from tests.columns import ALL, counts, with_columns
 from tests.driving import drive
 from tests.projects import TASKS, Project, assert_same_samples, tars_of
 from tests.s3 import objects, s3  # noqa: F401
-from tests.stages.steps import assert_sound, files_in, size_of, work_of
+from tests.stages.steps import assert_sound, files_in, flip_bit, size_of, work_of
 
 
 @pytest.fixture(params=["disk", "s3"])
@@ -118,6 +123,34 @@ def test_a_full_build_reuses_its_trial(tmp_path):
     drive(project.recipe.trial(4))
     result = encoded(project)
     assert work_of(result)[:2] == (2, 2)
+    assert_sound(project, result)
+
+
+def test_a_smaller_trial_is_no_removal(tmp_path):
+    project = Project(tmp_path / "p", "clip", max_removed=0.5)
+    assert [drive(project.recipe.trial(rows)).warnings for rows in (10, 3)] == [[], []]
+
+
+def test_on_s3_a_build_that_died_before_its_manifest_is_finished_by_the_next(tmp_path, s3, monkeypatch):  # noqa: F811
+    project = Project(tmp_path / "p", "clip", rows=5, output=f"{s3}/out")
+    project.build()
+    project.add_rows(1)
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(RemoteStorage, "staging", lambda storage, folder: nullcontext(folder))
+        patched.setattr("mm_assets.shards.version.write_manifest", lambda *_: 1 / 0)
+        project.build()
+    result = project.build()
+    assert (result.version, work_of(result), verify(result.path).problems) == (2, (0, 0, 0), [])
+
+
+def test_a_flipped_bit_in_the_catalog_is_mended_by_the_build_that_meets_it(tmp_path):
+    project = Project(tmp_path / "p", rows=6, keyed=True)
+    index = Dataset(project.build().path).index().to_pylist()
+    part = read_receipt(open_storage(project.out), "text_embeddings", "train-00000").files["part"]
+    flip_bit(project.out / part.path, b"", part.size * 2 // 3)
+    project.set_text(int(index[-1]["key"][4:]), "another caption")
+    result = mm_assets.build(project.path)
+    assert work_of(result) == (1, 0, 1)
     assert_sound(project, result)
 
 

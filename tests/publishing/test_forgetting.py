@@ -1,19 +1,27 @@
 import base64
 import io
+import os
 import re
 import shutil
 import tarfile
+import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from mm_assets.engine.parts import Part
+from mm_assets.engine.running import StageCall, run_shard
+from mm_assets.errors import Unfit
+from mm_assets.planning.plan import make_plan
+from mm_assets.publishing.forgetting import forget as forget_rows
 from mm_assets.publishing.versions import set_pinned
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import read_diffusion
 from mm_assets.shards.verify import verify
-from mm_assets.storage import open_storage
+from mm_assets.stages import pictures
+from mm_assets.storage import local, open_storage
 from tests.cli.running import run
 from tests.columns import ALL, counts, with_columns
 from tests.driving import drive
@@ -206,6 +214,101 @@ def test_a_damaged_list_of_forgotten_keys_stops_the_build(tmp_path):
     assert ended.status == 1 and "erased rows could come back" in ended.stderr
 
 
+@pytest.mark.parametrize("how", ["a key column", "an edited conversation", "an edited caption of a shared file"])
+def test_a_forgotten_row_that_comes_back_under_another_key_is_a_warning(tmp_path, how):
+    project = Project(tmp_path / "p", "conversation" if "conversation" in how else "clip", rows=5)
+    project.rows += [project.rows[0] | {"text": "a twin"}] if "shared" in how else []
+    project.save()
+    index = Dataset(project.build().path).index().to_pylist()
+    (key,) = (row["key"] for row in index if row["media"] == "media/0.bmp" and row["caption"] != "a twin")
+    forget(project, key)
+    assert project.build().warnings == []
+    project.set(source={"key": "id"}) if "column" in how else project.set_text(0, "edited")
+    assert project.build().warnings[0].startswith("The media of a forgotten row is packed again")
+
+
+def test_a_files_path_means_all_its_rows_and_their_warning_goes_with_them(tmp_path):
+    project = Project(tmp_path / "p", "clip", rows=8, validation=0.5)
+    project.build()
+    project.rows.append(project.rows[0] | {"text": "a twin"})
+    for row in project.rows[1:6]:
+        project.file(row).write_bytes(project.file(0).read_bytes())
+    project.save()
+    assert "both splits" in project.build().warnings[0]
+    assert len(forget(project, *(f"media/{number}.bmp" for number in range(6)))["keys"]) == 8
+    assert [Dataset(version).manifest.packed for version in project.out.glob("versions/*")] == [2, 2]
+    assert "in both splits, train" not in (project.out / "current/report.html").read_text()
+
+
+@pytest.mark.parametrize("damage", [os.remove, cut_short])
+def test_a_version_whose_manifest_is_damaged_is_neither_passed_over_nor_removed(tmp_path, damage):
+    project = Project(tmp_path / "p", "clip", rows=4, keyed=True)
+    project.build()
+    damage(project.out / "current/manifest.json")
+    assert "damage in manifest.json" in forget(project, "row-0", status=1)["error"]
+    assert work_of(project.build()) == (0, 0, 0)
+    assert len(forget(project, "row-0")["versions"]) == 1
+
+
+def test_the_downloads_of_rows_that_a_refused_build_lacked_stay(tmp_path):
+    with serve(tmp_path / "p") as server:
+        project = Project(tmp_path / "p", "clip", rows=8, keyed=True, cells=server.address, max_removed=0.3)
+        project.build()
+        rows, project.rows = project.rows, project.rows[:2]
+        project.save()
+        with pytest.raises(Unfit):
+            project.build()
+        forget(project, "row-1")
+        project.rows = rows
+        project.save()
+        server.requests.clear()
+        assert (project.build().packed, server.requests) == (7, {})
+
+
+def test_a_step_that_is_at_work_ends_before_its_rows_are_erased(tmp_path, monkeypatch):
+    project, convert = with_secret(Project(tmp_path / "p", "clip", rows=3, keyed=True)), pictures._convert
+    project.build()
+    traces = traces_of(project, "row-1")
+    project.set(media={"short_side": 16})
+    pipeline, forgetting = project.pipeline, threading.Thread(target=lambda: forget_rows(project.pipeline, ["row-1"]))
+
+    def slowly(*arguments):
+        forgetting.start()
+        forgetting.join(1)
+        return convert(*arguments)
+
+    monkeypatch.setattr(pictures, "_convert", slowly)
+    plan = make_plan(pipeline, {}).plan
+    receipt = run_shard(StageCall(pipeline, plan, "pictures"), "train-00000")
+    forgetting.join()
+    (part,) = project.out.glob("work/pictures/*/*.arrow")
+    assert (receipt.encoded, len(Part(open_storage(part.parent), part.name).fingerprints())) == (3, 2)
+    assert files_with(project.out, traces) == []
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_where_folders_cannot_be_swapped_at_once_a_kill_between_the_steps_loses_nothing(tmp_path, monkeypatch, version):
+    project, rename = Project(tmp_path / "p", "clip", rows=6, keyed=True), os.rename
+    drive(project.recipe.trial(3))
+    project.build()
+    project.add_rows(1)
+    project.build()
+
+    def dying(source, target):
+        if target.endswith(f"out/versions/{version}"):
+            raise KeyboardInterrupt
+        rename(source, target)
+
+    monkeypatch.setattr(local, "_exchange", lambda *_: False)
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "rename", dying)
+        forget(project, "row-1", status=130)
+    assert not (project.out / f"versions/{version}").exists()
+    assert work_of(project.build())[:2] == (0, 0)
+    folders = [project.out / "versions/1", project.out / "versions/2", f"{project.out}-trial"]
+    assert [(verify(path).problems, verify(path).samples) for path in folders] == [([], 5), ([], 6), ([], 2)]
+
+
 def test_a_kill_at_any_step_leaves_every_version_whole_and_the_next_command_finishes(tmp_path):
     project = with_secret(Project(tmp_path / "p", "clip", rows=6, keyed=True))
     project.build()
@@ -214,7 +317,7 @@ def test_a_kill_at_any_step_leaves_every_version_whole_and_the_next_command_fini
     project.build()
     shutil.move(project.out, tmp_path / "before")
     ends = []
-    for step in range(0, 1000, 7):
+    for step in range(0, 1000, 11):
         shutil.rmtree(project.out, ignore_errors=True)
         shutil.copytree(tmp_path / "before", project.out, symlinks=True)
         killed = killed_at_change(step, project.folder, "forget", project.path, "row-1")

@@ -1,11 +1,14 @@
+import errno
 import os
 import shutil
 
 import pytest
 
+from mm_assets.errors import DatasetError
 from mm_assets.shards.dataset import Dataset
+from mm_assets.storage.local import LocalStorage
 from tests.cli.running import run
-from tests.projects import Project
+from tests.projects import Project, tars_of
 from tests.stages.steps import assert_sound, work_of
 
 
@@ -57,6 +60,36 @@ def test_naming_the_latest_version_ends_it(project):
     assert run(project.folder, "rollback", "out/current", "2").status == 0
     result = project.build()
     assert (result.version, result.warnings, work_of(result)) == (2, [], (0, 0, 0))
+
+
+def test_it_outlasts_a_takedown_after_files_were_touched(project):
+    run(project.folder, "rollback", "out", "2")
+    os.utime(project.file(0))
+    project.build()
+    run(project.folder, "rollback", "out", "1")
+    run(project.folder, "forget", project.path, "row-3")
+    assert project.build().version == 1
+
+
+def test_the_latest_version_that_loses_its_manifest_meanwhile_is_mended_and_not_written_over(project):
+    tars = tars_of(project.out / "versions/2")
+    os.remove(project.out / "versions/2/manifest.json")
+    assert work_of(project.build()) == (0, 0, 0)
+    assert (current(project), tars_of(Dataset(project.out / "versions/2").path)) == (1, tars)
+
+
+def test_a_failing_disk_is_not_taken_for_a_version_that_is_gone(project, monkeypatch):
+    read = LocalStorage.read
+
+    def failing(storage, path, *more):
+        if path == "versions/2/manifest.json":
+            raise OSError(errno.EIO, "Input/output error")
+        return read(storage, path, *more)
+
+    project.set_text(0, "the right caption")
+    monkeypatch.setattr(LocalStorage, "read", failing)
+    with pytest.raises(DatasetError, match="Input/output error"):
+        project.build()
 
 
 def test_a_version_that_is_not_there_or_not_whole_is_refused(project):

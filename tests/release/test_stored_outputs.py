@@ -112,7 +112,7 @@ def test_migrating_frees_the_room_of_the_parts(project):
 
 
 @pytest.mark.parametrize("how", ["without work", "reused", "reused without work"])
-def test_the_results_are_taken_from_its_versions(name, project, how):
+def test_the_results_are_taken_from_its_versions(project, how):
     before, current = published(project), project / "out/versions/2"
     if "without work" in how:
         shutil.rmtree(project / "out/work")
@@ -123,9 +123,7 @@ def test_the_results_are_taken_from_its_versions(name, project, how):
         mm_assets.status(project / "recipe.yaml"),
         mm_assets.build(project / "recipe.yaml", instance=history()),
     )
-    # The caption of the row with an unreadable file is in no tar.
-    texts = PROJECTS[name] == "diffusion" and "without work" in how
-    assert (status.texts_to_encode, result.texts_encoded, result.media_encoded) == (texts, texts, 0)
+    assert (status.texts_to_encode, result.texts_encoded, result.media_encoded) == (0, 0, 0)
     assert_same_samples(result.path, current)
     assert published(project) == before
 
@@ -148,7 +146,9 @@ def test_a_row_is_forgotten_before_the_first_rebuild(project):
 @pytest.mark.parametrize(("lost", "shards"), [("train-00000.tar", 1), ("README.md", 0)])
 def test_a_lost_file_is_put_back_byte_for_byte_in_the_same_version(project, lost, shards):
     before = published(project)
-    (project / "out/current" / lost).unlink()
+    for file in sorted(project.glob(f"out/versions/*/{lost}")) if shards else [project / "out/current" / lost]:
+        if file.read_bytes() == (project / "out/versions/2" / lost).read_bytes():
+            file.unlink()
     assert rebuild(project) == work(shards=shards)
     assert published(project) == before
 
