@@ -172,7 +172,7 @@ def _dataset_asset(pipeline: Pipeline) -> dg.AssetsDefinition:
         asset=key,
         description="Every shard matches the plan, every row is accounted for, and few enough are faulty.",
     )
-    warnings = dg.AssetCheckSpec(WARNINGS, asset=key, description="There is nothing to know before training on it.")
+    warnings = dg.AssetCheckSpec(WARNINGS, asset=key, description="Passes when the build gave no warning.")
     spec = dg.AssetSpec(
         key,
         description="Checks that every shard matches the plan, then publishes a version.",
