@@ -68,7 +68,7 @@ def _clips(
     frames: Iterator[Frame] = takewhile(lambda frame: frame.time < end - SLACK, playhead.play(start))
     if settings.fps:
         frames = _at_rate(frames, settings.fps)
-    full = grid.longest_clip(settings.frames)
+    full = grid.longest_clip(settings.most_frames)
     for window in count() if settings.clips is True else range(settings.clips or 1):
         times, pixels = [], []
         for frame in islice(frames, full):

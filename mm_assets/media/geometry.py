@@ -47,7 +47,7 @@ def check_settings(settings: Media, grid: Grid) -> None:
     for name, side in (("short_side", settings.short_side), ("image_short_side", settings.image_short_side)):
         if side is not None and side < step:
             raise RecipeError(f"media.{name} is {side}, but the video encoder takes sides of {step} or more")
-    longest = grid.longest_clip(settings.frames)
+    longest = grid.longest_clip(settings.most_frames)
     if longest < settings.min_frames:
         raise RecipeError(
             f"the video encoder takes {grid.temporal}n + 1 frames, so media.frames ({settings.frames}) gives clips of "

@@ -18,6 +18,7 @@ from mm_assets.recipe.columns import Column, ColumnName, in_order
 from mm_assets.recipe.values import (
     AssetKey,
     Count,
+    Lengths,
     Name,
     Names,
     Number,
@@ -34,7 +35,7 @@ from mm_assets.recipe.values import (
 from mm_assets.urls import is_url, without_secrets
 
 Task = Literal["diffusion", "clip", "control", "conversation"]
-Layout = Literal["nemo", "plain"]
+Layout = Literal["nemo", "plain", "bridge"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 # For `Section.listed`. A key that joins one of these makes every result that was stored under them stale.
@@ -60,7 +61,9 @@ class Source(Section):
     )
     key: Text | None = Field(None, description="Column that names each row. By default the media's path.")
     keep: Names = Field((), description="Columns copied into each sample's JSON and into the index.")
-    hint: Text | None = Field(None, description="The second media column of the `control` task.")
+    hint: Text | None = Field(
+        None, description="A second media column: the hint of `control`, or what `diffusion` stores as `hint_latents`."
+    )
     start: Text | None = Field(None, description="Column with the clip's start in its file: seconds or `HH:MM:SS.mmm`.")
     end: Text | None = Field(None, description="Column with the clip's end in its file.")
     transform: Text | None = Field(
@@ -95,7 +98,11 @@ class Media(Section):
     size: tuple[Side, Side] | None = Field(None, description="One exact width and height, in place of `short_side`.")
     buckets: Buckets | None = Field(None, description="A few shapes of equal area, in place of `short_side`.")
     upscale: bool = Field(True, description="`false` keeps small pictures small.")
-    frames: Count = Field(33, description="At most; a shorter clip gets the longest length that the encoder takes.")
+    frames: Count | Lengths = Field(
+        33,
+        description="At most; a shorter clip gets the longest length that the encoder takes. "
+        "With a list, such as `[33, 81]`, a clip gets the longest of these that it fills.",
+    )
     min_frames: Count = Field(1, description="A shorter clip is `too_short`.")
     fps: Ratio | None = Field(
         None, description="Frame rate to sample at, such as 24 or `30000/1001`. A clip at or below it keeps its own."
@@ -106,10 +113,14 @@ class Media(Section):
     decoder: Literal["pyav", "decord"] = Field("pyav", description="What decodes video.")
     quality: Annotated[Count, Field(le=100)] = Field(95, description="JPEG quality of the `clip` and `control` tasks.")
 
+    @property
+    def most_frames(self) -> int:
+        return self.frames if isinstance(self.frames, int) else self.frames[-1]
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.min_frames > self.frames:
-            raise ValueError(f"min_frames ({self.min_frames}) is above frames ({self.frames}), so no clip could pass")
+        if self.min_frames > (most := self.most_frames):
+            raise ValueError(f"min_frames ({self.min_frames}) is above frames ({most}), so no clip could pass")
         if self.size and self.buckets:
             raise ValueError("size and buckets both set the shape; keep one of them")
         return self
@@ -211,6 +222,9 @@ class VideoEncoderSettings(EncoderSettings):
         description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`.",
     )
     normalize: Literal["auto"] | bool = Field("auto", description="Store latents scaled by the model's own statistics.")
+    log_variance: bool = Field(
+        False, description="Store the posterior's log-variance too, so that the loader draws a new latent each epoch."
+    )
 
 
 class Schedule(Section):
@@ -262,6 +276,14 @@ class Recipe(Section):
 
     name: Name = Field(description="Prefix of the asset keys: letters, digits, `_` and `-`.")
     task: Task = Field("diffusion", description="What kind of samples to build.")
+    model: Text | None = Field(
+        None,
+        description="Hub name or folder of a diffusers pipeline. It sets the encoders, the cleaning of captions and "
+        "the conditions: see [models](models.md).",
+    )
+    revision: Text | None = Field(
+        None, description="Hub branch, tag or commit of `model`. By default the first build's commit."
+    )
     source: Source = Field(description="Where the rows are, and what their columns hold.")
     output: Text = Field(description="Folder or URL of the dataset.")
     samples_per_shard: Count = Field(1000, description="Rows planned for each shard.")
@@ -294,8 +316,12 @@ class Recipe(Section):
     def _fits_task(self) -> Self:
         if self.task == "control" and not self.source.hint:
             raise ValueError("the `control` task needs source.hint, the column of hint pictures")
-        if self.task != "control" and self.source.hint:
-            raise ValueError("source.hint is only for `task: control`")
+        if self.task not in ("control", "diffusion") and self.source.hint:
+            raise ValueError("source.hint is only for `task: control` and `task: diffusion`")
+        if self.task != "diffusion" and self.model:
+            raise ValueError("`model` is only for `task: diffusion`")
+        if self.revision and not self.model:
+            raise ValueError("`revision` is that of `model`; an encoder has its own, such as text_encoder.revision")
         if self.task != "diffusion" and (self.source.start or self.source.end or self.media.clips):
             raise ValueError("source.start, source.end and media.clips are only for `task: diffusion`")
         return self

@@ -47,6 +47,7 @@ def matching(pattern: str, wanted: str) -> AfterValidator:
 
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Lengths = Annotated[tuple[Count, ...], Field(min_length=1), AfterValidator(lambda counts: tuple(sorted({*counts})))]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 Side = Annotated[int, Field(ge=16, le=16384), BeforeValidator(_not_boolean)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_boolean)]

@@ -153,10 +153,11 @@ class VideoLatents(CachedStage):
         except BadSample:
             return Size()
         available = max(1, round((probe.duration or 0) * (settings.fps or _USUAL_FPS)))
-        windows = max(1.0, available / settings.frames) if settings.clips and not self.recipe.source.end else 1.0
+        is_cut = settings.clips and not self.recipe.source.end
+        windows = max(1.0, available / settings.most_frames) if is_cut else 1.0
         if settings.clips is not True and settings.clips:
             windows = min(windows, settings.clips)
-        shape = grid.latent_shape(grid.longest_clip(min(available, settings.frames)), height, width)
+        shape = grid.latent_shape(grid.longest_clip(min(available, settings.most_frames)), height, width)
         return Size(size := 2 * windows * math.prod(shape), size)
 
     def preview(self, storage: Storage, receipt: Receipt) -> Preview:
