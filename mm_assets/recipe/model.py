@@ -222,6 +222,9 @@ class VideoEncoderSettings(EncoderSettings):
         description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`.",
     )
     normalize: Literal["auto"] | bool = Field("auto", description="Store latents scaled by the model's own statistics.")
+    tiling: bool = Field(
+        True, description="`false` fails on a clip that does not fit in memory, in place of tiling it."
+    )
     log_variance: bool = Field(
         False, description="Store the posterior's log-variance too, so that the loader draws a new latent each epoch."
     )

@@ -108,7 +108,7 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
         told["texts"] = [{"shape": list(text.shape), "truncated": cut[i]} for i, text in enumerate(encoded.texts)]
         told["latent"] = {"mean": _finite(float(values.mean())), "deviation": _finite(float(values.std()))}
         told["tensors"] = {
-            "text": {"dtype": "float16", "shape": list(encoded.texts[0].shape)},
+            "text": {"dtype": dtype_name(encoded.texts[0]), "shape": list(encoded.texts[0].shape)},
             "latent": {"dtype": "bfloat16", "shape": list(encoded.latent.shape)},
             **told["tensors"],
         }

@@ -14,7 +14,7 @@ from mm_assets.shards.layouts import MAX_MAGNITUDE, MORE_TENSORS, as_score, read
 from mm_assets.shards.manifest import Manifest
 from mm_assets.shards.pickles import load_pickle, saved_dtype
 from mm_assets.shards.sample import member_name
-from mm_assets.shards.tensors import dtype_name, load_tensors
+from mm_assets.shards.tensors import as_numbers, dtype_name, load_tensors
 
 Files = Mapping[str, bytes]
 Fields = Mapping[str, Any]
@@ -47,7 +47,7 @@ class SampleCheck:
                 yield f"its JSON and the index disagree on `{name}`."
         yield from self._tensor_problems(files, info)
         if self._manifest.has_latents:
-            yield from _diffusion_problems(files, row)
+            yield from _diffusion_problems(files, row, self._manifest)
         elif "files" in row:
             yield from _conversation_problems(files, info)
         else:
@@ -67,7 +67,7 @@ class SampleCheck:
         more, listed = read_more_tensors(files), self._manifest.more_tensors
         yield from _list_problems({name: dtype_name(array) for name, array in more.items()}, listed)
         for name, array in more.items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
+            if not np.isfinite(as_numbers(array)).all():
                 yield f"its tensor `{name}` is not finite."
         if self._manifest.has_latents:
             encoded = {name: dtype for name, dtype in self._manifest.tensors.items() if name not in listed}
@@ -99,13 +99,14 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"its JSON holds {constant}")
 
 
-def _diffusion_problems(files: Files, row: Fields) -> Iterator[str]:
+def _diffusion_problems(files: Files, row: Fields, manifest: Manifest) -> Iterator[str]:
     sample = read_diffusion(files)
     if fault := sample.fault():
         yield "it is not finite." if fault == "non_finite" else f"its latent has a magnitude above {MAX_MAGNITUDE:g}."
     if list(sample.latent.shape) != row["latent_shape"]:
         yield f"its latent is {list(sample.latent.shape)}, but the index says {row['latent_shape']}."
-    if sample.latent.shape[2] % 2 or sample.latent.shape[3] % 2:
+    patch = (manifest.models.get("video", {}).get("grid") or {}).get("patch", 2)
+    if sample.latent.shape[2] % patch or sample.latent.shape[3] % patch:
         yield "its latent has an odd side."
     tokens = [len(text) for text in sample.texts]
     if tokens != row["caption_tokens"] or tokens[0] != row["num_tokens"]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.shards.manifest import MANIFEST, read_manifest
 from mm_assets.shards.ranges import RangeReader, TarFile
-from mm_assets.shards.tensors import load_tensors
+from mm_assets.shards.tensors import as_numbers, load_tensors
 from mm_assets.shards.version import EMPTY_PROMPT, INDEX, REJECTS_FILE
 from mm_assets.storage import Storage, open_storage
 from mm_assets.urls import is_url
@@ -107,11 +107,16 @@ class Dataset:
         return self._reader.files(self.tars[shard], offset, size)
 
     def empty_prompt(self) -> NDArray[Any]:
-        """The embedding of the empty caption, fp16 `[L, D]`."""
+        """The embedding of the empty caption, `[L, D]`: fp16, or float32 where it is stored in bf16."""
+        return as_numbers(self.empty_prompt_tensors()["text"])
+
+    def empty_prompt_tensors(self) -> dict[str, NDArray[Any]]:
+        """`text` and the other tensors of the empty caption, as a sample with that one caption would store them."""
         if EMPTY_PROMPT not in self.manifest.files:
             raise DatasetError(f"{self.path} stores no embedding of the empty prompt; only `diffusion` builds do.")
         try:
-            return load_tensors(self.storage.read(EMPTY_PROMPT))["text"]
+            tensors = load_tensors(self.storage.read(EMPTY_PROMPT))
+            return {"text": tensors["text"], **tensors}
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise self._damaged(EMPTY_PROMPT, error) from None
 

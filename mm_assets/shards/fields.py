@@ -23,7 +23,7 @@ def add_texts(sample: Sample, texts: Sequence[StoredText], several_captions: boo
     if len(texts) > 1 and not several_captions:
         raise ValueError(f"{sample.key!r} has {len(texts)} captions in a dataset that was declared to have one a row.")
     first = texts[0]
-    states = [text.states.astype(np.float16, copy=False) for text in texts]
+    states = [text.states if text.states.dtype == BFLOAT16 else np.asarray(text.states, np.float16) for text in texts]
     of_first = {"num_tokens": len(first.states), "truncated": bool(first.truncated)}
     of_each = {
         "caption_tokens": [len(text.states) for text in texts],
@@ -33,6 +33,7 @@ def add_texts(sample: Sample, texts: Sequence[StoredText], several_captions: boo
     sample.info |= of_first | {"token_offsets": first.offsets}
     sample.facts |= of_first | of_each
     sample.tensors["text"] = states[0]
+    sample.tensors |= {name: np.stack([text.beside[name] for text in texts]) for name in first.beside}
     if several_captions:
         sample.info |= of_each
         sample.info["captions"] = [text.caption for text in texts]

@@ -13,17 +13,26 @@ from numpy.typing import NDArray
 
 from mm_assets.shards.pickles import dump_bfloat16, dump_halves, load_bfloat16, load_pickle
 from mm_assets.shards.sample import Sample
-from mm_assets.shards.tensors import BFLOAT16, bfloat16_to_floats, dump_tensors, floats_to_bfloat16, load_tensors
+from mm_assets.shards.tensors import (
+    BFLOAT16,
+    as_numbers,
+    bfloat16_to_floats,
+    dump_tensors,
+    floats_to_bfloat16,
+    load_tensors,
+)
 
 MAX_MAGNITUDE = 1e3
 # What the encoders make. Trainers look for these in members that each layout fixes.
 ENCODED = ("latent", "text", "more_texts")
 # The member with all other tensors.
 MORE_TENSORS = "more_tensors.safetensors"
+# What a pipeline's `encode_prompt` gives beside the states. Each is `[N, ...]`, for a sample's N captions.
+PROMPT_TENSORS = ("pooled_prompt_embeds", "prompt_attention_mask", "prompt_embeds_mask")
+LOG_VARIANCE = "latent_log_variance"
 _NOT_MEDIA = ("json", "txt", "pth", "pickle", "safetensors")
 
 Bits = NDArray[np.uint16]
-Halves = NDArray[np.float16]
 Tensors = Mapping[str, NDArray[Any]]
 
 
@@ -62,7 +71,7 @@ def media_suffixes(files: Mapping[str, bytes]) -> list[str]:
 
 
 def read_more_tensors(files: Mapping[str, bytes]) -> dict[str, NDArray[Any]]:
-    """The tensors that no encoder made. `files` is by suffix, without leading dots."""
+    """All tensors but the latent and the captions' states. `files` is by suffix, without leading dots."""
     return load_tensors(files[MORE_TENSORS]) if MORE_TENSORS in files else {}
 
 
@@ -79,13 +88,13 @@ def as_score(value: Any) -> float:
 class DiffusionSample:
     latent: Bits
     """bf16 bit patterns, `[C, T, H, W]`."""
-    texts: list[Halves]
-    """`[L, D]` for each caption."""
+    texts: list[NDArray[Any]]
+    """`[L, D]` for each caption: fp16, or `BFLOAT16` from a decoder language model."""
     info: dict[str, Any]
 
     def fault(self) -> Literal["non_finite", "out_of_range"] | None:
         values = bfloat16_to_floats(self.latent)
-        if not (np.isfinite(values).all() and all(np.isfinite(text).all() for text in self.texts)):
+        if not (np.isfinite(values).all() and all(np.isfinite(as_numbers(text)).all() for text in self.texts)):
             return "non_finite"
         return "out_of_range" if np.abs(values).max() > MAX_MAGNITUDE else None
 
@@ -106,7 +115,6 @@ def read_diffusion(files: Mapping[str, bytes]) -> DiffusionSample:
         if not all(array.dtype == BFLOAT16 or array.dtype.kind == "f" for array in (latent, text)):
             raise NotDiffusion("its latent or text embedding does not hold floating-point numbers")
         latent = latent.view(np.uint16) if latent.dtype == BFLOAT16 else floats_to_bfloat16(latent)
-        text = bfloat16_to_floats(text.view(np.uint16)) if text.dtype == BFLOAT16 else text
     else:
         raise NotDiffusion(f"it has no latent and text embedding, only {', '.join(sorted(files))}")
     info = json.loads(files.get("json", b"{}"))
@@ -120,13 +128,16 @@ def read_diffusion(files: Mapping[str, bytes]) -> DiffusionSample:
     return DiffusionSample(latent, texts, info)
 
 
-def _states(text: Any, padded: bool) -> Halves:
-    """An array or tensor, `[L, D]` or `[1, L, D]`, as fp16 `[L, D]`."""
+def _states(text: Any, padded: bool) -> NDArray[Any]:
+    """An array or tensor, `[L, D]` or `[1, L, D]`, as fp16 `[L, D]`. Our own bf16 states stay: they may overflow fp16."""
     if hasattr(text, "detach"):
         text = text.detach().float().numpy()
     if not isinstance(text, np.ndarray) or text.ndim not in (2, 3) or (text.ndim == 3 and len(text) != 1):
         raise NotDiffusion("its text embedding is not an array of [L, D] or [1, L, D]")
     text = text[0] if text.ndim == 3 else text
+    if text.dtype == BFLOAT16 and not padded:
+        return text
+    text = as_numbers(text)
     if padded:
         # NeMo's script pads with zeros to 512 tokens, and does not record the length.
         text = text[: np.flatnonzero(text.any(axis=1)).max(initial=0) + 1]

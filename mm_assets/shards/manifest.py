@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mm_assets.errors import DatasetError
 from mm_assets.recipe.model import Layout, Task
-from mm_assets.shards.layouts import ENCODED
+from mm_assets.shards.layouts import ENCODED, LOG_VARIANCE, PROMPT_TENSORS
 from mm_assets.storage import Storage
 
 FORMAT_VERSION = 1
@@ -27,6 +28,18 @@ class ShardEntry(BaseModel):
     samples: int
     size: int
     sha256: str
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """How the stored text of a sample becomes what a diffusers pipeline's `encode_prompt` gives."""
+
+    pipeline: str
+    """Its class."""
+    padded_to: int | None
+    """The states are padded with zeros to this many tokens. None means to the longest of a batch."""
+    tensors: list[str]
+    """Those of `PROMPT_TENSORS` that each sample has. A mask is cut to the length of the padded states."""
 
 
 class Manifest(BaseModel):
@@ -73,6 +86,19 @@ class Manifest(BaseModel):
     def more_tensors(self) -> dict[str, str]:
         """The tensors in the member `MORE_TENSORS`."""
         return {name: dtype for name, dtype in self.tensors.items() if not (self.has_latents and name in ENCODED)}
+
+    @property
+    def prompt(self) -> Prompt | None:
+        """None unless the recipe names a `model`."""
+        details = self.models.get("text", {}).get("details", {})
+        if not (self.has_latents and "pipeline" in details):
+            return None
+        return Prompt(details["pipeline"], details.get("padded_to"), [n for n in PROMPT_TENSORS if n in self.tensors])
+
+    @property
+    def has_log_variance(self) -> bool:
+        settings = self.recipe.get("video_encoder")
+        return LOG_VARIANCE in self.tensors and isinstance(settings, dict) and bool(settings.get("log_variance"))
 
     @property
     def has_hints(self) -> bool:

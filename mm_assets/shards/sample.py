@@ -40,9 +40,11 @@ class Sample:
 class StoredText:
     caption: str
     states: NDArray[Any]
-    """fp16 `[L, D]`."""
+    """`[L, D]`, fp16 or bf16."""
     truncated: bool
     offsets: list[tuple[int, int]]
+    beside: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """The pipeline's pooled embedding and mask, by the names in `PROMPT_TENSORS`."""
 
 
 def member_name(key: str, clip: int) -> str:

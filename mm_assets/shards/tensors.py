@@ -58,6 +58,11 @@ def bfloat16_to_floats(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def as_numbers(array: NDArray[Any]) -> NDArray[Any]:
+    """An array that numpy can compute with: bf16 as float32, and any other as it is."""
+    return bfloat16_to_floats(array.view(np.uint16)) if array.dtype == BFLOAT16 else array
+
+
 def floats_to_bfloat16(values: NDArray[Any]) -> NDArray[np.uint16]:
     """Rounded to nearest, ties to even."""
     bits = values.astype(np.float32).view(np.uint32)

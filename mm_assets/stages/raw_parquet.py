@@ -205,7 +205,7 @@ def _probes(
 
 
 def _screen_media(row: Row, probes: Mapping[str, Probe | BadSample], recipe: Recipe) -> Row | BadSample:
-    for ref in row.media[:1] if recipe.task == "control" else row.media:
+    for ref in row.media[:1] if recipe.source.hint else row.media:
         probe = probes.get(ref.digest)
         if fault := _media_fault(probe, row, recipe.filters) if isinstance(probe, Probe) else probe:
             return fault
