@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -54,7 +54,7 @@ class DecordVideo:
         return self._times
 
     def frames(self, start: float) -> Iterator[Frame]:
-        for number in range(bisect_left(self._times, start - SLACK), len(self._times)):
+        for number in range(max(0, bisect_right(self._times, start - SLACK) - 1), len(self._times)):
             yield Frame(self._times[number], partial(self._render, number))
 
     def _render(self, number: int, geometry: Geometry) -> np.ndarray:

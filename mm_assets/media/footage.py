@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from mm_assets.media.files import damaged
 from mm_assets.media.geometry import Geometry, Size
 
 SLACK = 0.0015
@@ -21,6 +22,10 @@ class Frame:
     render: Callable[[Geometry], np.ndarray]
     """Gives upright uint8 `[H, W, 3]`. Frames that are passed over are never converted."""
     damaged: bool = False
+
+    def check(self) -> None:
+        if self.damaged:
+            raise damaged(f"video, at {self.time:.2f} s,")
 
 
 class Footage(Protocol):
@@ -71,3 +76,14 @@ class Playhead:
             self._recent = [*self._recent[-2:], frame]
             if frame.time >= start - SLACK:
                 yield frame
+
+    def nearest(self, time: float) -> Frame:
+        """Of two frames that are equally near, the earlier. Raises BadSample if the footage is damaged there."""
+        after = next(self.play(time), None)
+        if not self._recent:
+            raise damaged("video")
+        # Damage shows on the frame after those that were lost.
+        (after or self._recent[-1]).check()
+        frame = min(self._recent, key=lambda frame: abs(frame.time - time + SLACK / 2))
+        frame.check()
+        return frame

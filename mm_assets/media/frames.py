@@ -108,7 +108,7 @@ def _at_times(footage: Footage, times: Sequence[float], geometry: Geometry, whol
         frame = next(playhead.play(time), None)
         if frame is None or frame.time > time + SLACK:
             return []
-        if whole and frame.damaged:
-            raise damaged(f"video, at {frame.time:.2f} s,")
+        if whole:
+            frame.check()
         pixels.append(frame.render(geometry))
     return pixels

@@ -47,6 +47,12 @@ def check_settings(settings: Media, grid: Grid) -> None:
     for name, side in (("short_side", settings.short_side), ("image_short_side", settings.image_short_side)):
         if side is not None and side < step:
             raise RecipeError(f"media.{name} is {side}, but the video encoder takes sides of {step} or more")
+    for length in () if isinstance(settings.frames, int) else settings.frames:
+        if (below := grid.longest_clip(length)) != length:
+            raise RecipeError(
+                f"media.frames lists {length}, but the video encoder takes {grid.temporal}n + 1 frames; "
+                f"use {below} or {below + grid.temporal}"
+            )
     longest = grid.longest_clip(settings.most_frames)
     if longest < settings.min_frames:
         raise RecipeError(

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from mm_assets.errors import BadSample
 from mm_assets.grid import Grid
-from mm_assets.media.decode import Clip, decode
+from mm_assets.media.decode import Clip, FirstFrame, decode, decode_first_frames, decode_hints
 from mm_assets.media.frames import SpacedFrames, spaced_frames
+from mm_assets.media.hints import blaming_hint
 from mm_assets.media.jpeg import Picture, make_picture
 from mm_assets.media.probe import Probe, check_decodes, probe
 from mm_assets.recipe.model import Limits, Media
@@ -53,11 +54,11 @@ class Input:
         try:
             yield
         except BadSample:
-            self._confirm_since(signature)
+            self.confirm_since(signature)
             raise
-        self._confirm_since(signature)
+        self.confirm_since(signature)
 
-    def _confirm_since(self, signature: str) -> None:
+    def confirm_since(self, signature: str) -> None:
         self.confirm()
         if self.signature() != signature:
             raise _changed()
@@ -96,6 +97,24 @@ def clips_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tup
     media, settings, grid, limits, spans = job
     with media.confirmed():
         yield from decode(media.content, settings, grid, limits, spans)
+
+
+def first_frames_of(job: tuple[Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, FirstFrame | BadSample]]:
+    media, settings, grid, limits, spans = job
+    with media.confirmed():
+        yield from decode_first_frames(media.content, settings, grid, limits, spans)
+
+
+def hints_of(job: tuple[Input, Input, Media, Grid, Limits, list[Span]]) -> Iterator[tuple[int, Clip | BadSample]]:
+    media, hint, settings, grid, limits, spans = job
+    signature = hint.signature()
+    with media.confirmed():
+        source = media.content
+        with blaming_hint():
+            hint_source = hint.content
+        yield from decode_hints(source, hint_source, settings, grid, limits, spans)
+    with blaming_hint():
+        hint.confirm_since(signature)
 
 
 def frames_of(job: tuple[Input, list[Span], int, int, Limits]) -> Iterator[tuple[SpacedFrames | BadSample]]:

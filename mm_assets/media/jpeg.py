@@ -12,14 +12,13 @@ from PIL import Image
 from mm_assets.errors import BadSample
 from mm_assets.media.files import Source, read_at
 from mm_assets.media.geometry import Geometry, Size, fit
+from mm_assets.media.hints import blaming_hint, open_hint
 from mm_assets.media.opening import first_picture, open_media
 from mm_assets.media.pictures import Still
 from mm_assets.media.scaling import UPRIGHT, resized, suits_swscale
 from mm_assets.recipe.model import Limits, Media
 
 _LONGEST_JPEG_SIDE = 65500
-# Hints are often made at another resolution, whose sides were rounded.
-_ASPECT_TOLERANCE = 0.01
 
 
 @dataclass
@@ -74,19 +73,8 @@ def _without_rgb(still: Still, geometry: Geometry, quality: int) -> bytes | None
 
 
 def _hint(source: Source, size: Size, geometry: Geometry, limits: Limits) -> bytes:
-    try:
-        with open_media(source, limits) as media:
-            width, height = media.size
-            if abs(width * size[1] / (height * size[0]) - 1) > max(_ASPECT_TOLERANCE, 0.5 / min(width, height)):
-                raise BadSample(
-                    "unreadable",
-                    f"It is {width}×{height} and the picture is {size[0]}×{size[1]}; they need the same aspect ratio.",
-                )
-            pixels = first_picture(media, geometry)
-    except BadSample as fault:
-        raise BadSample(
-            fault.reason, f"The hint: {fault.detail[0].lower()}{fault.detail[1:]}", fault.lasting
-        ) from fault
+    with blaming_hint(), open_hint(source, size, limits) as hint:
+        pixels = first_picture(hint, geometry)
     png = io.BytesIO()
     Image.fromarray(pixels).save(png, "PNG", compress_level=3)
     return png.getvalue()

@@ -65,6 +65,7 @@ def test_a_side_below_the_grid_is_too_small_without_upscaling(settings):
         ({"short_side": 16}, "short_side is 16"),
         ({"buckets": {"pixels": 1024}}, "buckets.pixels"),
         ({"frames": 16, "min_frames": 16}, "use frames: 17"),
+        ({"frames": [17, 32, 81]}, r"lists 32, .* 4n \+ 1 frames; use 29 or 33"),
     ],
 )
 def test_settings_that_no_file_can_meet_are_refused(settings, message):

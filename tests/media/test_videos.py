@@ -171,6 +171,13 @@ def test_a_short_clip_is_too_short(counting, coloured):
     assert fault(counting, (60, 70)).reason == fault(counting, (1e300, None)).reason == "too_short"
 
 
+def test_a_clip_that_fills_no_listed_length_is_too_short_and_a_still_passes(coloured):
+    detail = "too_short: The clip has 5 frames; the shortest length in media.frames is 9."
+    assert str(fault(coloured, frames=[9, 17])) == detail
+    assert "min_frames is 6" in fault(coloured, frames=[5, 9], min_frames=6).detail
+    assert len(clip(saved(quadrants(), "PNG"), frames=[9, 17]).frames) == 1
+
+
 def test_frames_are_counted_by_decoding(tmp_path):
     data = bytearray(video(tmp_path / "lying.avi", numbered(10), "-c:v mpeg4 -q:v 2").read_bytes())
     struct.pack_into("<I", data, data.index(b"avih") + 24, 500)
@@ -252,6 +259,13 @@ def test_frames_hidden_by_an_edit_list_are_not_shown(counting, tmp_path):
         (None, {"clips": 2, "frames": 9}, [(0, 9), (9, 9)]),
         ((1, 1.6), {"clips": True, "frames": 9}, [(25, 9), (34, 5)]),
         ((1, 1.12), {"clips": True, "frames": 1}, [(25, 1), (26, 1), (27, 1)]),
+        (None, {"frames": [17, 33]}, [(0, 33)]),
+        ((1, 2), {"frames": [5, 17, 33]}, [(25, 17)]),
+        ((1, 1.16), {"clips": True, "frames": [1, 5]}, [(25, 1)]),
+        (None, {"clips": True, "frames": [1, 5, 13, 41]}, [(0, 41), (41, 41), (82, 13), (95, 5)]),
+        (None, {"clips": True, "frames": [1, 9, 81]}, [(0, 81), (81, 9), (90, 9)]),
+        (None, {"clips": 2, "frames": [9, 81]}, [(0, 81), (81, 9)]),
+        (None, {"clips": True, "frames": [5, 13, 81], "min_frames": 6}, [(0, 81), (81, 13)]),
     ],
 )
 def test_clips_are_consecutive_windows(counting, decoder, span, settings, windows):
