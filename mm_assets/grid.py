@@ -12,11 +12,13 @@ class Grid:
     spatial: int = 8
     temporal: int = 4
     channels: int = 16
+    patch: int = 2
+    """The side of the square patches that the model's transformer cuts a latent frame into."""
 
     @property
     def side_multiple(self) -> int:
-        """What width and height are a multiple of. Trainers cut latents into 2×2 patches, so their sides are even."""
-        return 2 * self.spatial
+        """What width and height are a multiple of, so that a latent frame holds whole patches."""
+        return self.patch * self.spatial
 
     def longest_clip(self, frames: int) -> int:
         """The longest length that the encoder takes, of at most `frames`."""

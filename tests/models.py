@@ -80,6 +80,88 @@ def kl_vae(*, seed=0, **config):
     return AutoencoderKL(**{**blocks, "block_out_channels": [8] * 4, "norm_num_groups": 2, **config}).eval()
 
 
+def wan22_vae(*, seed=0, **config):
+    """Wan 2.2's TI2V VAE: 16×16×4, with 48 channels."""
+    layers = {"is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12, "scale_factor_spatial": 16}
+    statistics = {"latents_mean": [n / 100 - 0.2 for n in range(48)], "latents_std": [n / 50 + 0.4 for n in range(48)]}
+    return wan_vae(seed=seed, **{**layers, **statistics, "z_dim": 48, **config})
+
+
+def _vae(name, seed, **config):
+    import diffusers
+    import torch
+
+    torch.manual_seed(seed)
+    return getattr(diffusers, name)(**config).eval()
+
+
+def cogvideox_vae(*, seed=0, **config):
+    """8×8×4, with 16 channels."""
+    sizes = {"block_out_channels": (8, 8, 8, 8), "layers_per_block": 1, "norm_num_groups": 2}
+    return _vae("AutoencoderKLCogVideoX", seed, **{**sizes, **config})
+
+
+def hunyuan_video_vae(*, seed=0, **config):
+    """8×8×4, with 16 channels."""
+    sizes = {"block_out_channels": (8, 8, 8, 8), "layers_per_block": 1, "norm_num_groups": 2}
+    return _vae("AutoencoderKLHunyuanVideo", seed, **{**sizes, **config})
+
+
+def ltx_vae(*, seed=0, **config):
+    """32×32×8, with 8 channels where the real one has 128."""
+    sizes = {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (8,) * 4, "latent_channels": 8}
+    depths = {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5}
+    vae = _vae("AutoencoderKLLTXVideo", seed, **{**sizes, **depths, **config})
+    vae.latents_mean.normal_(0, 0.3)
+    vae.latents_std.uniform_(0.2, 0.8)
+    return vae
+
+
+def ltx095_vae(*, seed=0, **config):
+    """LTX-Video 0.9.5's layers: levels that halve only space or only time, and a decoder that takes a timestep."""
+    layers = {
+        "block_out_channels": (8, 16, 32, 64, 128),
+        "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+        "spatio_temporal_scaling": (True,) * 4,
+        "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+        "decoder_block_out_channels": (8, 16, 32),
+        "decoder_layers_per_block": (1,) * 4,
+        "decoder_spatio_temporal_scaling": (True,) * 3,
+        "decoder_inject_noise": (False,) * 4,
+        "upsample_residual": (True,) * 3,
+        "upsample_factor": (2,) * 3,
+        "timestep_conditioning": True,
+        "spatial_compression_ratio": 32,
+        "temporal_compression_ratio": 8,
+    }
+    return ltx_vae(seed=seed, **{**layers, **config})
+
+
+def mochi_vae(*, seed=0, **config):
+    """8×8×6, with 12 channels. Its norms have 32 groups, so it can be no narrower."""
+    sizes = {"encoder_block_out_channels": (32,) * 4, "decoder_block_out_channels": (32,) * 4}
+    return _vae("AutoencoderKLMochi", seed, **{**sizes, "layers_per_block": (1,) * 5, **config})
+
+
+def dc_vae(*, seed=0, **config):
+    """Sana's: 32×32, with 8 channels where the real one has 32."""
+    levels = {
+        "block_types": ("ResBlock",) * 5 + ("EfficientViTBlock",),
+        "block_out_channels": (8,) * 6,
+        "layers_per_block": (1,) * 6,
+        "qkv_multiscales": ((),) * 5 + ((5,),),
+    }
+    sizes = {f"{half}_{key}": value for half in ("encoder", "decoder") for key, value in levels.items()}
+    sizes |= {"downsample_block_type": "Conv", "upsample_block_type": "interpolate", "attention_head_dim": 4}
+    return _vae("AutoencoderDC", seed, **{**sizes, "latent_channels": 8, "scaling_factor": 0.41407, **config})
+
+
+def qwen_image_vae(*, seed=0, **config):
+    """8×8, with 16 channels."""
+    sizes = {"base_dim": 4, "dim_mult": [1, 2, 2, 2], "num_res_blocks": 1}
+    return _vae("AutoencoderKLQwenImage", seed, **{**sizes, **config})
+
+
 def save_cosmos_vae(folder, **options):
     cosmos_vae(**options).save_pretrained(folder)
     return Path(folder)

@@ -1,35 +1,34 @@
-"""The VAEs of diffusers: AutoencoderKLCosmos, AutoencoderKLWan, and AutoencoderKL frame by frame."""
+"""Running a diffusers VAE as its row in `architectures.py` describes it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mm_assets.encoders.architectures import describe
 from mm_assets.encoders.checkpoints import Part
 from mm_assets.encoders.folding import fold_for_stills
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.loading import reading
-from mm_assets.encoders.normalization import Statistics
+from mm_assets.encoders.normalization import IN_WEIGHTS, Statistics, stored_statistics
 from mm_assets.encoders.operators import cpu_pooling
 from mm_assets.encoders.results import Shape
 from mm_assets.encoders.video import BatchedVideoEncoder, VideoNetwork
-from mm_assets.grid import Grid
 from mm_assets.recipe.model import VideoEncoderSettings
 
 
 def load_autoencoder(part: Part, identity: Identity, settings: VideoEncoderSettings) -> BatchedVideoEncoder:
-    grid, table = identity.grid, identity.details["statistics"]
-    assert grid is not None
-    network = _NETWORKS[part.config["_class_name"]]
-
-    def make(dtype: torch.dtype) -> VideoNetwork:
+    def make(dtype: torch.dtype) -> Autoencoder:
         with reading(settings.model):
-            return network(_read(part), grid, dtype)
+            return Autoencoder(_read(part), part.config, dtype, settings.log_variance)
 
-    statistics = Statistics.of(table["mean"], table["std"], grid.channels) if table else None
-    return BatchedVideoEncoder(make, settings, statistics)
+    encoder = BatchedVideoEncoder(make, settings)
+    encoder.statistics = stored_statistics(identity.details, encoder.grid.channels, encoder.statistics)
+    return encoder
 
 
 def _read(part: Part) -> Any:
@@ -48,57 +47,53 @@ def _read(part: Part) -> Any:
 
 
 class Autoencoder(VideoNetwork):
-    def __init__(self, vae: Any, grid: Grid, dtype: torch.dtype) -> None:
+    def __init__(self, vae: Any, config: dict[str, Any], dtype: torch.dtype, log_variance: bool) -> None:
         super().__init__()
-        self.vae, self.grid, self.dtype = vae, grid, dtype
+        self._architecture, self._config = architecture, _ = describe(config)
+        self.vae, self.dtype, self.gives_log_variance = vae, dtype, log_variance
+        self.grid, self.attention_items = architecture.grid(self._config), architecture.attention_items
+        self.tiles_in_time, self.tiles_in_space = architecture.tiles_in_time, architecture.tiles_in_space
+        if architecture.statistics(self._config) == IN_WEIGHTS:
+            # Read before the cast, which would round them.
+            std = vae.latents_std / vae.config.scaling_factor
+            self.statistics = Statistics.of(vae.latents_mean.numpy().copy(), std.numpy(), self.grid.channels)
+        for name, weight in vae.decoder.named_parameters():
+            # Some of LTX's decoders add noise by these weights, and a report must come out the same each time.
+            if "per_channel_scale" in name:
+                weight.zero_()
         # Folded before the cast, so that Cosmos's sums over time are rounded once.
         fold_for_stills(vae.encoder)
         self.to(dtype)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        latents: Tensor = self.vae.encode(pixels).latent_dist.mode()
+        return self._as_it_takes(self._encode, pixels)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        # From an even number of latent frames, CogVideoX makes a whole block of frames out of the first.
+        frames = (latents.shape[2] - 1) * self.grid.temporal + 1
+        return self._as_it_takes(self._decode, latents)[:, :, -frames:]
+
+    def working_values(self, shape: Shape) -> int:
+        frames, height, width = shape
+        return int(self._architecture.working_values(self._config, frames, height * width) * height * width)
+
+    def _as_it_takes(self, run: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
+        if self._architecture.takes == "pictures":
+            return torch.stack([run(picture) for picture in clips.unbind(2)], dim=2)
+        if self._architecture.takes == "clips of one frame":
+            return torch.cat([run(still) for still in clips.split(1, dim=2)], dim=2)
+        return run(clips)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        with cpu_pooling(pixels) if self._config["_class_name"] == "AutoencoderKLCosmos" else nullcontext():
+            (found,) = self.vae.encode(pixels, return_dict=False)
+        if self.gives_log_variance:
+            return torch.cat([found.mode(), found.logvar], dim=1)
+        latents: Tensor = found if isinstance(found, Tensor) else found.mode()
         return latents
 
-    def decode(self, latents: Tensor) -> Tensor:
-        pixels: Tensor = self.vae.decode(latents).sample
+    def _decode(self, latents: Tensor) -> Tensor:
+        # LTX's later decoders also denoise. At timestep 0, the pipeline's default, they take the latent as it is.
+        timestep = [latents.new_zeros(len(latents))] if self._config.get("timestep_conditioning") else []
+        pixels: Tensor = self.vae.decode(latents, *timestep).sample
         return pixels
-
-
-class Wan(Autoencoder):
-    # Wan already steps through time, exactly, and remembers further back than a margin reaches.
-    tiles_in_time = False
-
-    def working_values(self, shape: Shape) -> int:
-        # Wan goes through a clip four frames at a time, and each convolution keeps two of the past.
-        frames, height, width = shape
-        return int(self.vae.config.base_dim * (8 if frames == 1 else 56) + 8 * frames) * height * width
-
-
-class Cosmos(Autoencoder):
-    attends_in_time = True
-
-    def encode(self, pixels: Tensor) -> Tensor:
-        with cpu_pooling(pixels):
-            return super().encode(pixels)
-
-    def working_values(self, shape: Shape) -> int:
-        frames, height, width = shape
-        return 48 * (frames + 7) * height * width
-
-
-class FrameByFrame(Autoencoder):
-    # Its group norms take their statistics from the whole frame, so tiles would give another latent.
-    tiles_in_space = False
-
-    def encode(self, pixels: Tensor) -> Tensor:
-        return torch.stack([Autoencoder.encode(self, frame) for frame in pixels.unbind(2)], dim=2)
-
-    def decode(self, latents: Tensor) -> Tensor:
-        return torch.stack([Autoencoder.decode(self, frame) for frame in latents.unbind(2)], dim=2)
-
-    def working_values(self, shape: Shape) -> int:
-        frames, height, width = shape
-        return int(8 * self.vae.config.block_out_channels[0] + 8 * frames) * height * width
-
-
-_NETWORKS = {"AutoencoderKLWan": Wan, "AutoencoderKLCosmos": Cosmos, "AutoencoderKL": FrameByFrame}

@@ -10,12 +10,12 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from mm_assets.encoders.architectures import ARCHITECTURES
 from mm_assets.encoders.repositories import Repository
 from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.grid import Grid
 
 T5_FAMILY = ("t5", "mt5", "umt5")
-AUTOENCODERS = ("AutoencoderKLCosmos", "AutoencoderKLWan", "AutoencoderKL")
 # The diffusers pipelines that run T5 as mm-assets does. The tests compare each with its own `encode_prompt`.
 TESTED_PIPELINES = (
     "AnyFlowFARPipeline",
@@ -136,31 +136,20 @@ def find_cosmos(repository: Repository, subfolder: str | None) -> tuple[Part, Gr
     return part, Grid(spatial=int(match[3]), temporal=int(match[2] or 1), channels=16)
 
 
-def find_autoencoder(repository: Repository, subfolder: str | None) -> tuple[Part, Grid]:
+def find_autoencoder(repository: Repository, subfolder: str | None) -> Part:
     subfolder = _clean(subfolder) if subfolder else _pipeline_folder(repository, "vae")
     config = _config(repository, subfolder, "a Cosmos encoder.jit or a diffusers VAE")
-    if config.get("_class_name") not in AUTOENCODERS:
+    if config.get("_class_name") not in ARCHITECTURES:
         found = config.get("_class_name") or config.get("model_type") or "an unknown kind"
         raise RecipeError(
             f"{repository.name} holds a model of type {found}. Set video_encoder.model to dct, a Cosmos encoder.jit or "
-            f"one of {', '.join(AUTOENCODERS)}; or wrap this one in a factory (module:function)."
+            f"one of {', '.join(ARCHITECTURES)}; or wrap this one in a factory (module:function)."
         )
     if importlib.util.find_spec("diffusers") is None:
         raise RecipeError(f"{repository.name} needs diffusers. Run: pip install 'mm-assets[diffusers]'")
     names = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
     files = (posixpath.join(subfolder, "config.json"), *_weights(repository, subfolder, names, lambda name: True))
-    return Part(repository, subfolder, config, files), _autoencoder_grid(config)
-
-
-def _autoencoder_grid(config: dict[str, Any]) -> Grid:
-    """Read from the layers, with diffusers' defaults: the stated scale factors are missing from older files."""
-    if config["_class_name"] == "AutoencoderKLWan":
-        spatial = 2 ** (len(config.get("dim_mult", range(4))) - 1) * (config.get("patch_size") or 1)
-        return Grid(spatial, 2 ** sum(config.get("temperal_downsample", [1, 1])), config.get("z_dim", 16))
-    if config["_class_name"] == "AutoencoderKLCosmos":
-        ratios = config.get("spatial_compression_ratio", 8), config.get("temporal_compression_ratio", 8)
-        return Grid(*ratios, config.get("latent_channels", 16))
-    return Grid(2 ** (len(config.get("block_out_channels", [64])) - 1), 1, config.get("latent_channels", 4))
+    return Part(repository, subfolder, config, files)
 
 
 def _clean(subfolder: str) -> str:

@@ -13,7 +13,7 @@ from mm_assets.encoders.checkpoints import Part
 from mm_assets.encoders.factory import first
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.loading import reading
-from mm_assets.encoders.normalization import Statistics
+from mm_assets.encoders.normalization import Statistics, stored_statistics
 from mm_assets.encoders.operators import Retargeted
 from mm_assets.encoders.results import Shape
 from mm_assets.encoders.video import BatchedVideoEncoder, VideoNetwork
@@ -44,6 +44,7 @@ def load_cosmos(part: Part, identity: Identity, settings: VideoEncoderSettings) 
             file = part.repository.path(part.file("mean_std.pt"))
             mean, std = (tensor.float().numpy() for tensor in torch.load(file, map_location="cpu", weights_only=True))
         encoder.statistics = Statistics.of(mean, std, encoder.grid.channels)
+    encoder.statistics = stored_statistics(identity.details, encoder.grid.channels, encoder.statistics)
     return encoder
 
 
@@ -54,7 +55,7 @@ class CosmosNetwork(VideoNetwork):
         self.encoder = self._load("encoder.jit")
         self.decoder: torch.nn.Module | None = None
         self.grid, self._takes_pictures = self._probe()
-        self.attends_in_time = not self._takes_pictures
+        self.attention_items = 0 if self._takes_pictures else 1
 
     def encode(self, pixels: Tensor) -> Tensor:
         return self._call(self.encoder, pixels)

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_assets.encoders.results import Frames, Latent, Shape, checked_latent, clip_shape
+from mm_assets.encoders.results import Frames, Latent, Pixels, Shape, checked_latent, clip_shape
 from mm_assets.errors import BadSample
 from mm_assets.grid import Grid
 
@@ -63,7 +63,7 @@ class DctEncoder:
     def batch_size(self, shape: Shape) -> int:
         return self._batch_size
 
-    def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
+    def encode(self, clips: Sequence[Pixels]) -> list[Latent | BadSample]:
         if not clips:
             return []
         shape = self.grid.latent_shape(*clip_shape(clips, self.grid))
@@ -81,7 +81,7 @@ class DctEncoder:
         return np.concatenate([_invert(steps[0], _TALL_STILL), *(_invert(step, _TALL) for step in steps[1:])])
 
 
-def _transform(frames: Frames, tall: Floats, latent: Floats) -> None:
+def _transform(frames: Pixels, tall: Floats, latent: Floats) -> None:
     """Fill one latent frame `[16, H / 8, W / 8]` from `[1 or 4, H, W, 3]`."""
     count, height, width, _ = frames.shape
     rows = frames.reshape(count, height // 8, 8, width * 3).swapaxes(0, 1)

@@ -10,15 +10,15 @@ from torch.nn import functional as F
 
 
 def fold_for_stills(encoder: nn.Module) -> None:
-    """Give the causal convolutions of a diffusers Wan or Cosmos encoder a 2-D path. Clips take the stock one."""
+    """Give the causal convolutions of a Wan, Qwen-Image or Cosmos encoder a 2-D path. Clips take the stock one."""
     for parent in list(encoder.modules()):
         for name, layer in list(parent.named_children()):
             kind = type(layer).__name__
-            if kind == "WanCausalConv3d":
+            if kind in ("WanCausalConv3d", "QwenImageCausalConv3d"):
                 _fold_wan(layer)
             elif kind == "CosmosCausalConv3d":
                 _fold_cosmos(layer)
-            elif kind == "WanRMS_norm":
+            elif kind in ("WanRMS_norm", "QwenImageRMS_norm"):
                 setattr(parent, name, ChannelsLastNorm(layer))
 
 

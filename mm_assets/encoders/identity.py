@@ -26,7 +26,11 @@ class Identity:
     memo: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        data = asdict(self)
+        # Plans and manifests from before `patch` existed must keep their bytes.
+        if self.grid and self.grid.patch == Grid.patch:
+            del data["grid"]["patch"]
+        return data
 
     def public(self) -> dict[str, Any]:
         """What a manifest says about the model."""

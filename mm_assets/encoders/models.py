@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from mm_assets.encoders import checkpoints
+from mm_assets.encoders.architectures import describe, has_posterior
 from mm_assets.encoders.checkpoints import Part
 from mm_assets.encoders.dct import DctEncoder
 from mm_assets.encoders.identity import Identity
-from mm_assets.encoders.normalization import config_statistics, should_normalize
+from mm_assets.encoders.normalization import Statistics, should_normalize
 from mm_assets.encoders.repositories import open_repository
 from mm_assets.encoders.results import Embedding, Latent, TextEncoder, VideoEncoder
-from mm_assets.errors import BuildError
+from mm_assets.errors import BuildError, RecipeError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.grid import Grid
 from mm_assets.recipe.code import Code, find_code
@@ -52,6 +53,11 @@ class TextModel:
     def identify(self, previous: Identity | None = None) -> Identity:
         return self._find(previous)[0]
 
+    def parts(self, previous: Identity | None = None) -> tuple[Identity, list[Part]]:
+        """The identity, and the model and the tokenizer whose files shape the result."""
+        identity, *parts = self._find(previous)
+        return identity, parts
+
     def load(self, identity: Identity) -> TextEncoder:
         def load() -> TextEncoder:
             from mm_assets.encoders.text import load_text_encoder
@@ -80,9 +86,22 @@ class TextModel:
 class VideoModel:
     settings: VideoEncoderSettings
     folder: Path
+    scale: float = 1.0
+    """A further factor on a VAE's scaled latent, such as a scheduler's `sigma_data`. `normalize: false` omits it."""
 
     def identify(self, previous: Identity | None = None) -> Identity:
-        return self._find(previous)[0]
+        return self.parts(previous)[0]
+
+    def parts(self, previous: Identity | None = None) -> tuple[Identity, list[Part]]:
+        """The identity, and the model whose files shape the result. `dct` and a factory have none."""
+        identity, part = self._find(previous)
+        _check_posterior(self.settings, identity)
+        if part is None and self._scale():
+            raise RecipeError(
+                f"The pipeline multiplies its latents by {self.scale:g}, which {identity.model} does not do. "
+                "Use the pipeline's own VAE, or set video_encoder.normalize to false."
+            )
+        return identity, [part] if part else []
 
     def load(self, identity: Identity) -> VideoEncoder:
         def load() -> VideoEncoder:
@@ -128,13 +147,22 @@ class VideoModel:
             if normalized:
                 part = replace(part, files=(part.file("mean_std.pt"), *part.files))
             inputs = {**part.version(), "normalized": normalized, "statistics": "mean_std.pt" if normalized else None}
-            identity = _identity("cosmos", settings, inputs)
+            identity = _identity("cosmos", settings, inputs | self._scale())
         else:
-            part, grid = checkpoints.find_autoencoder(repository, settings.subfolder)
-            statistics = config_statistics(part.config, grid, settings.normalize, name)
-            inputs = {**part.version(), "normalized": statistics is not None, "statistics": statistics}
-            identity = _identity("diffusers", settings, inputs, architecture=part.config["_class_name"])
+            part = checkpoints.find_autoencoder(repository, settings.subfolder)
+            architecture, config = describe(part.config)
+            grid, table = architecture.grid(config), architecture.statistics(config)
+            customary = architecture.scales_by_default(config)
+            normalized = should_normalize(settings.normalize, name, available=bool(table), customary=customary)
+            inputs = {**part.version(), "normalized": normalized, "statistics": table if normalized else None}
+            if normalized and isinstance(table, dict):
+                Statistics.of(table["mean"], table["std"], grid.channels)
+            identity = _identity("diffusers", settings, inputs | self._scale(), architecture=config["_class_name"])
         return replace(identity, grid=grid, memo={"model": repository.memo}), part
+
+    def _scale(self) -> dict[str, float]:
+        """What `scale` adds to the identity."""
+        return {} if self.scale == 1 or self.settings.normalize is False else {"scale": self.scale}
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +176,7 @@ class CustomVideoModel:
     def identify(self, previous: Identity | None = None) -> Identity:
         grid = getattr(self.network, "grid", None)
         identity = _factory_identity(self._named(), {"name": self.name})
+        _check_posterior(self.settings, identity)
         return replace(identity, grid=grid if isinstance(grid, Grid) else None)
 
     def load(self, identity: Identity) -> VideoEncoder:
@@ -181,6 +210,15 @@ def _code_identity(settings: VideoEncoderSettings, code: Code, previous: Identit
     if inherited or not any(list(code.contents.values())[1:]):
         return replace(alone, memo=memo)
     return replace(_factory_identity(settings, inputs | {"with_imports": code.sha256}), memo=memo)
+
+
+def _check_posterior(settings: VideoEncoderSettings, identity: Identity) -> None:
+    if settings.log_variance and not has_posterior(identity):
+        kind = f" ({identity.details['architecture']})" if "architecture" in identity.details else ""
+        raise RecipeError(
+            f"{identity.model}{kind} gives one latent for each sample, and no variance to store. "
+            "Set video_encoder.log_variance to false."
+        )
 
 
 def _check_unchanged(planned: Identity, found: Identity) -> None:

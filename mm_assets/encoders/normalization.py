@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from mm_assets.errors import RecipeError
-from mm_assets.grid import Grid
+from mm_assets.errors import RecipeError, UsageError
+
+Table = dict[str, list[float]]
+"""`mean` and `std`, such that trainers take `(latent - mean) / std`."""
+
+IN_WEIGHTS = "weights"
+"""Stands for a table that is among the model's weights, where only loading the model finds it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,11 @@ class Statistics:
         mean, std = self._for_frames(latent.shape[1])
         return (latent - mean) / std
 
+    def apply_to_log_variance(self, log_variance: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The log-variance of the scaled latent, from that of the raw one."""
+        _, std = self._for_frames(log_variance.shape[1])
+        return np.asarray(log_variance - 2 * np.log(std), np.float32)
+
     def undo(self, latent: NDArray[np.float32]) -> NDArray[np.float32]:
         mean, std = self._for_frames(latent.shape[1])
         return latent * std + mean
@@ -50,17 +61,24 @@ def should_normalize(setting: Literal["auto"] | bool, model: str, *, available: 
     return available and customary if setting == "auto" else setting is True
 
 
-def config_statistics(
-    config: dict[str, Any], grid: Grid, setting: Literal["auto"] | bool, model: str
-) -> dict[str, list[float]] | None:
-    """The `mean` and `std` of a diffusers VAE, such that its trainers take `(latent - mean) / std`; None for raw."""
-    mean, std = config.get("latents_mean"), config.get("latents_std")
-    if config["_class_name"] == "AutoencoderKL":
-        mean = mean or [config.get("shift_factor") or 0.0] * grid.channels
-        std = [deviation / (config.get("scaling_factor") or 0.18215) for deviation in std or [1.0] * grid.channels]
-    # diffusers puts CV8x8x8's statistics in every Cosmos config, and trainers take the other tokenizers raw.
-    customary = config["_class_name"] != "AutoencoderKLCosmos" or (grid.temporal, grid.spatial) == (8, 8)
-    if not should_normalize(setting, model, available=bool(mean and std), customary=customary) or not mean or not std:
-        return None
-    Statistics.of(mean, std, grid.channels)
-    return {"mean": mean, "std": std}
+def stored_statistics(details: Mapping[str, Any], channels: int, loaded: Statistics | None = None) -> Statistics | None:
+    """All the scaling that an identity's `details` call for, or None for raw latents.
+
+    Where `details` name a file of the model in place of a table, `loaded` is what that file holds.
+    """
+    table, scale = details.get("statistics"), details.get("scale", 1)
+    if isinstance(table, str) and loaded is None:
+        raise UsageError(
+            f"These latents are scaled by statistics that are in the model's {table}, and not in the manifest. "
+            "For raw latents, build with `video_encoder.normalize: false`."
+        )
+    if table is None:
+        return None if scale == 1 else Statistics.of([0] * channels, [1 / scale] * channels, channels)
+    own = loaded or Statistics.of(table["mean"], table["std"], channels)
+    return replace(own, std=own.std / scale)
+
+
+def raw_latent(details: Mapping[str, Any], latent: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A stored `[C, T, H, W]` latent as the VAE gave it. `details` are those of the manifest's video model."""
+    statistics = stored_statistics(details, len(latent))
+    return statistics.undo(latent) if statistics else latent

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
@@ -15,6 +15,8 @@ from mm_assets.grid import Grid
 LARGEST_LATENT = 1e3
 
 Frames = NDArray[np.uint8]
+Pixels = NDArray[np.uint8 | np.float16]
+"""`[T, H, W, 3]` levels from 0 to 255. float16 has the levels in between, such as 127.5, which models see as 0."""
 Shape = tuple[int, int, int]
 
 
@@ -34,6 +36,8 @@ class Latent:
     bits: NDArray[np.uint16]
     tiled: bool = False
     """Whether the clip was encoded in tiles, which gives a latent near the whole clip's and not equal to it."""
+    log_variance: NDArray[np.float16] | None = None
+    """If the settings ask for it: `latent + exp(log_variance / 2) * noise` is a sample of the scaled posterior."""
 
     def floats(self) -> NDArray[np.float32]:
         return (self.bits.astype(np.uint32) << 16).view(np.float32)
@@ -56,8 +60,8 @@ class VideoEncoder(Protocol):
     def batch_size(self, shape: Shape) -> int:
         """How many clips of `(T, H, W)` to give `encode` at once."""
 
-    def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
-        """Clips of one shape, uint8 `[T, H, W, 3]`."""
+    def encode(self, clips: Sequence[Pixels]) -> list[Latent | BadSample]:
+        """Clips of one shape and dtype."""
 
     def decode(self, latent: Latent) -> Frames | None:
         """uint8 `[T, H, W, 3]`, or None if the model has no decoder."""
@@ -67,7 +71,7 @@ class VideoEncoder(Protocol):
 class DeviceEncoder(Protocol):
     """What a video encoder may offer besides, if it has a device that works beside the host."""
 
-    def start(self, clips: Sequence[Frames]) -> Callable[[], Iterator[Latent | BadSample]]:
+    def start(self, clips: Sequence[Pixels]) -> Callable[[], Iterator[Latent | BadSample]]:
         """`encode` in steps: this queues the work, calling the result waits for it, and iterating checks it."""
 
     def forget_shortages(self) -> None:
@@ -90,21 +94,25 @@ def placement(encoder: object) -> dict[str, str]:
     return {"device": str(device).partition(":")[0], "dtype": str(dtype).removeprefix("torch.")} if device else {}
 
 
-def checked_latent(values: NDArray[np.float32]) -> Latent | BadSample:
+def checked_latent(values: NDArray[np.float32], log_variance: NDArray[np.float32] | None = None) -> Latent | BadSample:
     largest = float(np.abs(values).max())
-    if not np.isfinite(largest):
+    if not np.isfinite(largest) or (log_variance is not None and not np.isfinite(log_variance).all()):
         return BadSample("non_finite", "The video encoder gave NaN or Inf.")
     if largest > LARGEST_LATENT:
         return BadSample("out_of_range", f"The latent reaches {largest:.2g}; the limit is {LARGEST_LATENT:g}.")
-    return Latent.from_floats(values)
+    latent = Latent.from_floats(values)
+    return latent if log_variance is None else replace(latent, log_variance=log_variance.astype(np.float16))
 
 
-def clip_shape(clips: Sequence[Frames], grid: Grid) -> Shape:
+def clip_shape(clips: Sequence[Pixels], grid: Grid) -> Shape:
     """The `(T, H, W)` that the clips share."""
-    shape = clips[0].shape
-    if len(shape) != 4 or shape[3] != 3 or any(clip.shape != shape or clip.dtype != np.uint8 for clip in clips):
+    shape, dtype = clips[0].shape, clips[0].dtype
+    alike = all(clip.shape == shape and clip.dtype == dtype for clip in clips)
+    if len(shape) != 4 or shape[3] != 3 or dtype not in (np.uint8, np.float16) or not alike:
         found = sorted({f"{clip.dtype} {list(clip.shape)}" for clip in clips})
-        raise ValueError(f"A batch holds uint8 [T, H, W, 3] clips of one shape, not {', '.join(found)}.")
+        raise ValueError(
+            f"A batch holds float16 or uint8 [T, H, W, 3] clips of one shape and dtype, not {', '.join(found)}."
+        )
     frames, height, width, _ = shape
     if not clips[0].size or (frames - 1) % grid.temporal or height % grid.spatial or width % grid.spatial:
         raise ValueError(

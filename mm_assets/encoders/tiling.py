@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_assets.encoders.results import Frames, Shape
+from mm_assets.encoders.results import Frames, Pixels, Shape
 from mm_assets.grid import Grid
 
 MARGIN = (8, 16, 16)
@@ -48,7 +48,7 @@ def smaller_tile(tile: Shape, whole: Shape, *, in_time: bool, in_space: bool) ->
             return frames, height, width
 
 
-def encode_in_tiles(encode: Callable[[Frames], Floats], clip: Frames, grid: Grid, tile: Shape) -> Floats:
+def encode_in_tiles(encode: Callable[[Pixels], Floats], clip: Pixels, grid: Grid, tile: Shape) -> Floats:
     """`[T, H, W, 3]` to `[C, T, H, W]`."""
     latent = np.empty(grid.latent_shape(*clip.shape[:3]), np.float32)
     for run, kept in _boxes(tile, latent.shape[1:]):

@@ -19,7 +19,7 @@ from torch import Tensor
 from mm_assets.encoders import devices, tiling
 from mm_assets.encoders.devices import Resident, Shortage
 from mm_assets.encoders.normalization import Statistics
-from mm_assets.encoders.results import Frames, Latent, Shape, checked_latent, clip_shape
+from mm_assets.encoders.results import Frames, Latent, Pixels, Shape, checked_latent, clip_shape
 from mm_assets.encoders.tiling import Floats
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.grid import Grid
@@ -43,8 +43,12 @@ class VideoNetwork(torch.nn.Module):
     grid: Grid
     dtype: torch.dtype
     tiles_in_time = tiles_in_space = True
-    attends_in_time = False
-    """Attention over time has each cell of each sample's latent frame as an item of its batch."""
+    attention_items = 0
+    """How many items each cell of each sample's latent frame adds to the batch of an attention over time."""
+    gives_log_variance = False
+    """Whether `encode` gives `2 * C` channels: the latent, then its log-variance."""
+    statistics: Statistics | None = None
+    """The latent's statistics, for a model that has them among its weights."""
 
     def encode(self, pixels: Tensor) -> Tensor:
         raise NotImplementedError
@@ -67,19 +71,20 @@ class BatchedVideoEncoder:
         self,
         make: Callable[[torch.dtype], VideoNetwork],
         settings: VideoEncoderSettings,
-        statistics: Statistics | None = None,
         *,
         bf16_on_trial: bool = True,
     ) -> None:
-        self._make, self._settings, self.statistics = make, settings, statistics
+        self._make, self._settings = make, settings
         self._batches_that_fit: dict[Shape, int] = {}
         self._tiles: dict[tuple[str, Shape, torch.dtype], Shape] = {}
         self.device = device = devices.choose_device(settings.device)
         self._network = Resident(make(devices.DTYPES.get(settings.precision, torch.float32)), device)
-        self.grid = self._network.module.grid
+        self.grid, self.statistics = self._network.module.grid, self._network.module.statistics
+        # The grid of what `encode` of the network gives.
+        self._output = replace(self.grid, channels=self.grid.channels * (1 + self._network.module.gives_log_variance))
         if settings.precision == "auto" and bf16_on_trial and devices.has_native_bf16(device):
             half, trial = Resident(make(torch.bfloat16), device), [_trial_picture(4 * self.grid.side_multiple)]
-            rough, fine = _fetched(self._run(half, trial)), _fetched(self._run(self._network, trial))
+            rough, fine = (_fetched(self._run(one, trial))[0, : self.grid.channels] for one in (half, self._network))
             if np.linalg.norm(rough - fine) <= BF16_TOLERANCE * np.linalg.norm(fine):
                 self._network = half
         self.dtype = self._network.module.dtype
@@ -93,9 +98,9 @@ class BatchedVideoEncoder:
             else:
                 values = max(self._network.module.working_values(shape), 1)
                 size = min(_CPU_BATCH, devices.power_of_two(min(_CPU_PIXELS / math.prod(shape), _CPU_VALUES / values)))
-            if self._network.module.attends_in_time:
+            if items := self._network.module.attention_items:
                 cells = math.prod(self.grid.latent_shape(*shape)[2:])
-                size = min(size, devices.power_of_two(_LARGEST_ATTENTION_BATCH / cells))
+                size = min(size, devices.power_of_two(_LARGEST_ATTENTION_BATCH / (items * cells)))
         return min(size, self._batches_that_fit.get(shape, size))
 
     def forget_shortages(self) -> None:
@@ -105,10 +110,10 @@ class BatchedVideoEncoder:
     def take_gpu_seconds(self) -> float:
         return self._network.take_gpu_seconds()
 
-    def encode(self, clips: Sequence[Frames]) -> list[Latent | BadSample]:
+    def encode(self, clips: Sequence[Pixels]) -> list[Latent | BadSample]:
         return list(self.start(clips)()) if clips else []
 
-    def start(self, clips: Sequence[Frames]) -> Callable[[], Iterator[Latent | BadSample]]:
+    def start(self, clips: Sequence[Pixels]) -> Callable[[], Iterator[Latent | BadSample]]:
         shape = clip_shape(clips, self.grid)
         if len(clips) > (size := self.batch_size(shape)):
             return lambda: iter(
@@ -135,21 +140,24 @@ class BatchedVideoEncoder:
     def _exact(self) -> Resident[VideoNetwork]:
         return Resident(self._make(torch.float32), self._network.device)
 
-    def _checked_batch(self, clips: Sequence[Frames], latents: Floats) -> Iterator[Latent | BadSample]:
+    def _checked_batch(self, clips: Sequence[Pixels], latents: Floats) -> Iterator[Latent | BadSample]:
         if any(np.isfinite(latent).all() for latent in latents):
             yield from map(self._checked, clips, latents)
         else:
             # A model that mixes its batch spreads one sample's NaN to all.
             yield from (self.encode([clip])[0] for clip in clips)
 
-    def _checked(self, clip: Frames, latent: Floats, tiled: bool = False) -> Latent | BadSample:
+    def _checked(self, clip: Pixels, latent: Floats, tiled: bool = False) -> Latent | BadSample:
         if self.dtype != torch.float32 and not np.isfinite(latent).all():
             exact, tiled = self._run_alone(self._exact, clip)
             latent = _fetched(exact)[0]
-        result = checked_latent(self.statistics.apply(latent) if self.statistics else latent)
+        mode, *rest = np.split(latent, len(latent) // self.grid.channels)
+        if self.statistics:
+            mode, rest = self.statistics.apply(mode), [*map(self.statistics.apply_to_log_variance, rest)]
+        result = checked_latent(mode, *rest)
         return replace(result, tiled=True) if tiled and isinstance(result, Latent) else result
 
-    def _run_alone(self, network: Resident[VideoNetwork], clip: Frames) -> tuple[Tensor, bool]:
+    def _run_alone(self, network: Resident[VideoNetwork], clip: Pixels) -> tuple[Tensor, bool]:
         """`[1, C, t, h, w]`, and whether it was made in tiles."""
         whole = self.grid.latent_shape(*clip.shape[:3])[1:]
 
@@ -157,7 +165,7 @@ class BatchedVideoEncoder:
             if tile == whole:
                 return self._run(network, [clip])
             latent = tiling.encode_in_tiles(
-                lambda piece: _fetched(self._run(network, [piece]))[0], clip, self.grid, tile
+                lambda piece: _fetched(self._run(network, [piece]))[0], clip, self._output, tile
             )
             return torch.from_numpy(latent)[None]
 
@@ -196,13 +204,13 @@ class BatchedVideoEncoder:
 
     @torch.inference_mode()
     @devices.without_tf32()
-    def _run(self, network: Resident[VideoNetwork], clips: Sequence[Frames]) -> Tensor:
-        """uint8 `[T, H, W, 3]` each, to `[B, C, t, h, w]` on the device, which may still be at work on it."""
+    def _run(self, network: Resident[VideoNetwork], clips: Sequence[Pixels]) -> Tensor:
+        """`[T, H, W, 3]` each, to `[B, C, t, h, w]` on the device, which may still be at work on it."""
         module = network.on_device()
         pixels = devices.send(clips, network.device).permute(0, 4, 1, 2, 3).contiguous()
         with network.clocked():
             latents = module.encode(pixels.float().div_(127.5).sub_(1).to(module.dtype))
-        self._check_shape("encode", pixels, latents, (len(clips), *self.grid.latent_shape(*pixels.shape[2:])))
+        self._check_shape("encode", pixels, latents, (len(clips), *self._output.latent_shape(*pixels.shape[2:])))
         # The model runs again before these are read, and may write into the tensor that it gave.
         return latents.clone()
 

@@ -173,7 +173,7 @@ def test_a_trace_s_own_leave_to_use_tf32_is_withdrawn_in_fp32(zoo):
 
 def test_a_cpu_takes_wans_clips_one_at_a_time_and_its_pictures_together(zoo):
     encoder = loaded(video_model(zoo, "wan", precision="fp32"))
-    encoder._network.module.vae.register_to_config(base_dim=96)  # Wan 2.1's width, for the estimate alone.
+    encoder._network.module._config["base_dim"] = 96  # Wan 2.1's width, for the estimate alone.
     assert [encoder.batch_size((frames, 128, 128)) for frames in (1, 5)] == [8, 1]
 
 
