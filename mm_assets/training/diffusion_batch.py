@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -13,26 +13,15 @@ import torch
 from numpy.typing import NDArray
 
 from mm_assets.errors import UsageError
+from mm_assets.shards.manifest import Prompt
+from mm_assets.training.items import Item
 from mm_assets.training.loader import Batch, whole_number
-from mm_assets.training.more_tensors import Tensors, collate_tensors
+from mm_assets.training.more_tensors import collate_tensors
 from mm_assets.training.patches import patch_grid, patch_view, position_ids
 from mm_assets.training.transport import Spec, zeros
 
 # What NeMo gives a still picture, and so what models trained with it expect.
 PICTURE_FPS = 30.0
-
-
-@dataclass(frozen=True)
-class Item:
-    """One sample, with its caption chosen."""
-
-    key: str
-    latent: torch.Tensor  # bf16 [C, T, H, W]
-    text: torch.Tensor  # [L, D]
-    caption: str
-    info: Mapping[str, Any]  # its JSON
-    tensors: Tensors  # those that columns made
-    dropped: bool = False  # `text` is the empty prompt's
 
 
 @dataclass(frozen=True)
@@ -95,7 +84,7 @@ class Batching:
         return tokens
 
 
-def make_batch(rows: Sequence[Sequence[Item]], batching: Batching) -> Batch:
+def make_batch(rows: Sequence[Sequence[Item]], batching: Batching, prompt: Prompt | None) -> Batch:
     """A batch of `rows`, each one sample or one pack. docs/training.md lists the fields and their shapes."""
     items = [item for row in rows for item in row]
     _check_alike(items)
@@ -108,29 +97,41 @@ def make_batch(rows: Sequence[Sequence[Item]], batching: Batching) -> Batch:
     small = _facts(items, latents, lengths, text_size)
     if batching.max_seq_length is not None:
         small |= _boundaries(rows, places, lengths, batching)
-    fields = zeros(_large_fields(rows, latents[0], batching) | {name: (t.shape, t.dtype) for name, t in small.items()})
+    large = _large_fields(rows, latents[0], batching)
+    of_prompt = {} if prompt is None else _prompt_fields(items, prompt)
+    if shared := of_prompt.get("prompt_embeds") == large["t5_text_embeddings"]:
+        del of_prompt["prompt_embeds"]
+    fields = zeros(large | of_prompt | {name: (t.shape, t.dtype) for name, t in small.items()})
     for name, tensor in small.items():
         fields[name].copy_(tensor)
 
     for number, (item, latent, (row, slot, start)) in enumerate(zip(items, latents, places, strict=True)):
-        text = item.text[:text_size]
+        text, mask = item.text[:text_size], _text_mask(item, text_size)
         words = slice(slot * text_size, slot * text_size + len(text))
         fields["t5_text_embeddings"][row, words] = text
-        fields["t5_text_mask"][row, words] = 1
+        fields["t5_text_mask"][row, words] = 1 if mask is None else mask
+        for name in of_prompt:
+            value = item.beside.get(name, item.text)[: fields[name].shape[1]]
+            fields[name][number, : len(value)] = value
+        on_grid = {name: tensor[:, : batching.max_frames] for name, tensor in item.on_grid.items()}
         if batching.bucketed:
-            fields["latents"][row] = latent
+            for name, tensor in {"latents": latent, **on_grid}.items():
+                fields[name][row] = tensor
             continue
         tokens = slice(start, start + lengths[number])
-        patches = patch_view(latent, batching.patch_spatial, batching.patch_temporal)
-        # numpy does this many-axis copy nearly twice as fast as torch, but has no bf16.
-        np.copyto(_bits(fields["video"][row, tokens].view(patches.shape)), _bits(patches))
+        for name, tensor in {"video": latent, **on_grid}.items():
+            patches = patch_view(tensor, batching.patch_spatial, batching.patch_temporal)
+            # numpy does this many-axis copy nearly twice as fast as torch, but has no bf16.
+            np.copyto(_bits(fields[name][row, tokens].view(patches.shape)), _bits(patches))
         fields["pos_ids"][row, tokens] = position_ids(grids[number])
         fields["loss_mask"][row, tokens] = 1
         if batching.max_seq_length is not None:
             fields["segment_ids"][row, tokens] = number + 1
-            fields["text_segment_ids"][row, words] = number + 1
+            fields["text_segment_ids"][row, words] = number + 1 if mask is None else (number + 1) * mask
 
     batch: Batch = {"keys": [item.key for item in items], "captions": [item.caption for item in items], **fields}
+    if shared:
+        batch["prompt_embeds"] = fields["t5_text_embeddings"]
     if batching.max_seq_length is not None:
         batch["max_seqlen"] = max(lengths)
     return batch | {"padding_mask": None} | collate_tensors([item.tensors for item in items])
@@ -138,6 +139,17 @@ def make_batch(rows: Sequence[Sequence[Item]], batching: Batching) -> Batch:
 
 def _bits(tensor: torch.Tensor) -> NDArray[Any]:
     return tensor.view(torch.int16).numpy()
+
+
+def _text_mask(item: Item, size: int) -> torch.Tensor | None:
+    """Which of the first `size` stored states the pipeline attends to; None where it has no mask, and so takes all."""
+    masks = (tensor for name, tensor in item.beside.items() if name.endswith("_mask"))
+    return next((mask[: min(len(item.text), size)] != 0 for mask in masks), None)
+
+
+def _text_length(item: Item, size: int) -> int:
+    mask = _text_mask(item, size)
+    return min(len(item.text), size) if mask is None else int(mask.sum())
 
 
 def _check_alike(items: Sequence[Item]) -> None:
@@ -168,14 +180,26 @@ def _large_fields(rows: Sequence[Sequence[Item]], latent: torch.Tensor, batching
         "t5_text_embeddings": ((*words, rows[0][0].text.shape[1]), torch.bfloat16),
         "t5_text_mask": (words, torch.bfloat16),
     }
+    channels = {"latents" if batching.bucketed else "video": len(latent)}
+    channels |= {name: len(tensor) for name, tensor in rows[0][0].on_grid.items()}
     if batching.bucketed:
-        return specs | {"latents": ((len(rows), *latent.shape), torch.bfloat16)}
-    tokens = (len(rows), batching.row_length)
-    specs["video"] = ((*tokens, len(latent) * batching.patch_spatial**2 * batching.patch_temporal), torch.bfloat16)
+        return specs | {name: ((len(rows), c, *latent.shape[1:]), torch.bfloat16) for name, c in channels.items()}
+    tokens, patch = (len(rows), batching.row_length), batching.patch_spatial**2 * batching.patch_temporal
+    specs |= {name: ((*tokens, c * patch), torch.bfloat16) for name, c in channels.items()}
     specs["pos_ids"] = ((*tokens, 3), torch.int64)
     specs["loss_mask"] = (tokens, torch.bfloat16)
     if batching.max_seq_length is not None:
         specs |= {"segment_ids": (tokens, torch.int32), "text_segment_ids": (words, torch.int32)}
+    return specs
+
+
+def _prompt_fields(items: Sequence[Item], prompt: Prompt) -> dict[str, Spec]:
+    """What the pipeline's `encode_prompt` gives: states `[N, L, D]`, masks `[N, L]`, a pooled embedding `[N, D]`."""
+    length = prompt.padded_to or max(len(item.text) for item in items)
+    specs: dict[str, Spec] = {"prompt_embeds": ((len(items), length, items[0].text.shape[1]), torch.bfloat16)}
+    for name, tensor in items[0].beside.items():
+        is_mask = name.endswith("_mask")
+        specs[name] = ((len(items), length), tensor.dtype) if is_mask else ((len(items), len(tensor)), torch.bfloat16)
     return specs
 
 
@@ -220,7 +244,7 @@ def _boundaries(
     boundaries = {
         "cu_seqlens": [0, *accumulate(lengths)],
         "cu_seqlens_padded": [*(row * length + start for row, _, start in places), len(rows) * length],
-        "cu_seqlens_kv": [0, *accumulate(min(len(item.text), size) for row in rows for item in row)],
+        "cu_seqlens_kv": [0, *accumulate(_text_length(item, size) for row in rows for item in row)],
         "cu_seqlens_kv_padded": [*((row * slots + slot) * size for row, slot, _ in places), len(rows) * slots * size],
         "samples_per_pack": [len(row) for row in rows],
     }

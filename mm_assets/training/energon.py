@@ -14,16 +14,19 @@ import torch
 from numpy.typing import NDArray
 
 from mm_assets.errors import UsageError
-from mm_assets.shards.layouts import as_score, read_diffusion
-from mm_assets.training.diffusion import Captions
+from mm_assets.shards.dataset import Dataset
+from mm_assets.shards.layouts import LOG_VARIANCE, PROMPT_TENSORS, as_score, read_diffusion
+from mm_assets.training.blend import Paths, read_blend
 from mm_assets.training.diffusion_batch import Batching, make_batch
+from mm_assets.training.items import Chooser, shared_prompt
 from mm_assets.training.loader import Batch
 from mm_assets.training.members import decode_diffusion
-from mm_assets.training.more_tensors import decode_tensors, dtypes_of, require_same_tensors
+from mm_assets.training.more_tensors import Tensors, decode_tensors, dtypes_of, require_same_tensors
 from mm_assets.training.packing import plan_packs
 
 try:
     from megatron.energon import Cooker, SkipSample, TaskEncoder, basic_sample_keys, stateless
+    from megatron.energon.errors import FatalSampleError
 except ImportError as error:
     raise ImportError("The task encoder needs Megatron-Energon: pip install 'mm-assets[energon]'") from error
 
@@ -50,11 +53,14 @@ def _undecoded(name: str, value: Any) -> bytes:
 
 
 class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
-    """The batches of `diffusion_loader`, from either layout, in Energon's order and with Energon's resume.
+    """The batches of `diffusion_loader`, from any layout, in Energon's order and with Energon's resume.
 
     `options` are that loader's `seq_length`, `max_seq_length`, `pad_to_multiple_of`, `max_frames`, `patch_spatial`,
     `patch_temporal` and `text_embedding_padding_size`. Packing needs Energon's `packing_buffer_size`. Without
     `training`, a sample gets its first caption and no dropout. `left_out` counts what this process has skipped.
+
+    Energon shows no manifest. So `dataset` is the path that Energon reads, or a list of those that it blends: it is
+    needed where the recipe has `model`, `source.hint` or `log_variance`, and it supplies the empty prompt.
     """
 
     cookers = (Cooker(cook),)
@@ -63,17 +69,22 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        dataset: Paths | None = None,
         aesthetic_score: float | None = 0.0,
         caption_dropout: float = 0.0,
         empty_prompt: torch.Tensor | NDArray[Any] | None = None,
+        sample_latents: bool = True,
         training: bool = True,
         **options: Any,
     ) -> None:
         super().__init__()
-        if caption_dropout and empty_prompt is None:
-            raise UsageError("caption_dropout needs `empty_prompt`: pass open_dataset(path).dataset.empty_prompt().")
+        if caption_dropout and empty_prompt is None and dataset is None:
+            raise UsageError("caption_dropout needs `dataset`, whose empty prompt is then used, or `empty_prompt`.")
         self.batching = Batching(**options)
-        self.captions = Captions(caption_dropout, None if empty_prompt is None else torch.as_tensor(empty_prompt))
+        self._chooser = chooser = Chooser.from_options(caption_dropout, empty_prompt, sample_latents)
+        datasets = [] if dataset is None else [Dataset(path) for path in read_blend(dataset, None)[0]]
+        self._choosers = [(each.manifest.more_tensors, chooser.of(each, training)) for each in datasets]
+        self._prompt = shared_prompt([(each.path, each.manifest.prompt) for each in datasets]) if datasets else None
         self.aesthetic_score = aesthetic_score
         self.training = training
         self.left_out: Counter[str] = Counter()
@@ -94,7 +105,8 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
             "key": str(found.info.get("key", sample["__key__"])),
             "caption": found.info.get("caption", ""),
         }
-        item = self.captions.choose(decoded, decode_tensors(sample["files"]), _seeded if self.training else None)
+        tensors = decode_tensors(sample["files"])
+        item = self._chooser_of(decoded, tensors).choose(decoded, tensors, _seeded if self.training else None)
         return {**basic_sample_keys(sample), "items": [item], "tokens": tokens}
 
     def select_samples_to_pack(self, samples: list[Sample]) -> list[list[Sample]]:
@@ -118,8 +130,36 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
     def batch(self, samples: list[Sample]) -> Batch:
         rows = [sample["items"] for sample in samples]
         # Energon blends datasets itself, and shows none of their manifests.
-        require_same_tensors([(f"sample {item.key!r}", dtypes_of(item.tensors)) for row in rows for item in row])
-        return make_batch(rows, self.batching)
+        require_same_tensors(
+            [(f"sample {item.key!r}", dtypes_of({**item.tensors, **item.on_grid})) for row in rows for item in row]
+        )
+        return make_batch(rows, self.batching, self._prompt)
+
+    def _chooser_of(self, sample: Sample, tensors: Tensors) -> Chooser:
+        """Energon would log any error but `FatalSampleError`, and go on without the sample."""
+        found = dtypes_of(tensors)
+        for listed, chooser in self._choosers:
+            if found == listed:
+                return chooser
+        if self._choosers:
+            raise FatalSampleError(
+                f"Sample {sample['key']!r} has the tensors {found}, so it is not of the task encoder's `dataset`. "
+                "Give the path that Energon reads, or a list of all that it blends."
+            )
+        if names := [name for name, tensor in tensors.items() if _needs_manifest(name, tensor, sample)]:
+            raise FatalSampleError(
+                f"Sample {sample['key']!r} has `{names[0]}`, which cannot be batched without the dataset's manifest. "
+                "Pass the path that Energon reads: DiffusionTaskEncoder(dataset=path)."
+            )
+        return self._chooser
+
+
+def _needs_manifest(name: str, tensor: torch.Tensor, sample: Sample) -> bool:
+    """Whether an encoder may have made this tensor. A column may have any name, but no column is bf16."""
+    if name == LOG_VARIANCE:
+        return tensor.dtype == torch.float16 and tensor.shape == sample["latent"].shape
+    for_each_caption = name in PROMPT_TENSORS and tensor.ndim == 2 and len(tensor) == len(sample["texts"])
+    return for_each_caption or tensor.dtype == torch.bfloat16
 
 
 def _seeded() -> np.random.Generator:

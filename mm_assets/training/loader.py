@@ -49,7 +49,7 @@ class Source:
     size: int
     left_out: Mapping[str, int] = field(default_factory=dict)  # reason -> count, not part of `size`
     fingerprint: str | None = None  # of the content, where `version` is only a number; a resume refuses another
-    tensors: Mapping[str, str] = field(default_factory=dict)  # name -> dtype, of those that columns made
+    tensors: Mapping[str, str] = field(default_factory=dict)  # name -> dtype, of those beside the task's own
 
     @classmethod
     def of(cls, samples: Samples) -> Source:
@@ -153,7 +153,7 @@ class Loader(DataLoader[Batch]):
             self._batches,
             batch_size=None,
             sampler=self._requests,
-            collate_fn=_unchanged,
+            collate_fn=Parcel.around if pin_memory and not workers else _unchanged,
             num_workers=num_workers,
             pin_memory=pin_memory,
             persistent_workers=persistent_workers and workers,

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from mm_assets.shards.layouts import DiffusionSample, NotDiffusion, read_diffusion
 from mm_assets.shards.pickles import load_pickle, load_torch
+from mm_assets.shards.tensors import BFLOAT16
+from mm_assets.training.more_tensors import as_tensor
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 
@@ -57,11 +58,11 @@ def decode_sample(key: str, files: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def decode_diffusion(found: DiffusionSample) -> dict[str, Any]:
-    """`latent` is bf16 `[C, T, H, W]`; `text`, and each of `texts`, fp16 `[L, D]`."""
-    texts = [torch.from_numpy(text) for text in found.texts]
+    """`latent` is bf16 `[C, T, H, W]`; `text`, and each of `texts`, fp16 or bf16 `[L, D]`."""
+    texts = [as_tensor(text) for text in found.texts]
     return {
         "json": found.info,
-        "latent": torch.from_numpy(found.latent.view(np.int16)).view(torch.bfloat16),
+        "latent": as_tensor(found.latent.view(BFLOAT16)),
         "text": texts[0],
         "texts": texts,
         "num_tokens": len(found.texts[0]),

@@ -1,19 +1,30 @@
-"""The tensors that a recipe's columns made, from a sample's members to a batch."""
+"""The tensors beside the latent and the text, such as those that columns made, from a sample's members to a batch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mm_assets.errors import UsageError
 from mm_assets.shards.layouts import read_more_tensors
+from mm_assets.shards.tensors import BFLOAT16
 
 Tensors = Mapping[str, torch.Tensor]
 
 
+def as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """A tensor on the array's memory, also where the array is `BFLOAT16`."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
 def decode_tensors(files: Mapping[str, bytes]) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in read_more_tensors(files).items()}
+    return {name: as_tensor(array) for name, array in read_more_tensors(files).items()}
 
 
 def dtypes_of(tensors: Tensors) -> dict[str, str]:
@@ -30,7 +41,7 @@ def require_same_tensors(dtypes: Sequence[tuple[str, Mapping[str, str]]]) -> Non
                 raise UsageError(
                     f"The tensor `{name}` is {expected.get(name, 'missing')} in {first}, but "
                     f"{found.get(name, 'missing')} in {other}. Datasets that are read together must have the same "
-                    "tensors: build them with the same `columns`."
+                    "tensors: build them with the same `columns`, `model` and `source.hint`."
                 )
 
 

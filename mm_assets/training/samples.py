@@ -74,7 +74,7 @@ class Samples:
         self.version = dataset.manifest.version if dataset else None
         self.task: str | None = dataset.manifest.task if dataset else None
         self.more_tensors = dataset.manifest.more_tensors if dataset else {}
-        """The dtype of each tensor that a column made."""
+        """The dtype of each tensor but the latent and the text."""
         self._tars = list(tars)
         self._starts = [0, *np.cumsum(counts).tolist()]
         self._keys = places["key"].cast(pa.large_string()).combine_chunks()
@@ -103,7 +103,7 @@ class Samples:
             item = found[0]
         key, files = self.key(item), self.files(item)
         if tensors := self.decode_tensors(item, files):
-            del files[MORE_TENSORS]
+            files.pop(MORE_TENSORS, None)
         try:
             return decode_sample(key, files) | tensors
         except MemoryError:

@@ -103,6 +103,13 @@ class Parcel:
     places: list[Place]
     tensors: Sequence[torch.Tensor] = ()  # on arrival; they free the buffer when they are gone
 
+    @classmethod
+    def around(cls, batch: object) -> Parcel:
+        """A batch that no worker sends, to be pinned. torch would pin a tensor once for each of its names."""
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.dump(batch)
+        return cls(file.getvalue(), torch.empty(0), 0, [], pickler.tensors)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Done on arrival, so that a batch that was fetched ahead and is never wanted frees its buffer too.
         return _arrive, (self.outline, self.buffer, self.size, self.places)
@@ -136,12 +143,15 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.tensors: list[torch.Tensor] = []
+        self._seen: dict[torch.Tensor, int] = {}  # by identity: a tensor that has two names is sent once
 
     def persistent_id(self, value: object) -> int | None:
         if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
             return None
-        self.tensors.append(value.detach())
-        return len(self.tensors) - 1
+        if value not in self._seen:
+            self._seen[value] = len(self.tensors)
+            self.tensors.append(value.detach())
+        return self._seen[value]
 
 
 class _Unpickler(pickle.Unpickler):
