@@ -31,6 +31,17 @@ def varied(model):
     return model.eval()
 
 
+def responsive(vae):
+    """As initialised, biases make most of some VAEs' output, so the latent of other pixels would pass."""
+    torch.manual_seed(0)
+    for layer in vae.modules():
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d | torch.nn.Linear):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+            if layer.bias is not None:
+                torch.nn.init.normal_(layer.bias, std=0.02)
+    return vae
+
+
 def numbered(pieces):
     return {piece: number for number, piece in enumerate(dict.fromkeys(pieces))}
 
@@ -147,7 +158,6 @@ def flux_vae(scaling_factor=0.3611, shift_factor=0.1159):
 
 
 def cogvideox_vae(**config):
-    torch.manual_seed(0)
     sizes = {"block_out_channels": (8, 8, 8, 8), "layers_per_block": 1, "norm_num_groups": 2}
     return diffusers.AutoencoderKLCogVideoX(**sizes, **config)
 

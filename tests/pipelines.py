@@ -206,6 +206,7 @@ def save_pipeline(name, folder, *, real_t5=True):
     encoder, tokenizer = f"text_encoder{suffix}", f"tokenizer{suffix}"
     torch.manual_seed(0)
     components = {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(), **make(512 if real_t5 else 64)}
+    parts.responsive(components["vae"])
     components |= {} if suffix is None else {encoder: None, tokenizer: None}
     pipeline = getattr(diffusers, kind)(**components, **guardrail(name))
     pipeline.register_modules(**dict.fromkeys(guardrail(name)))
