@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from mm_assets.encoders.identity import Identity
 from mm_assets.errors import BuildError, RecipeError
 from mm_assets.fingerprints import fingerprint
 
+INDEX = "model_index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_SECONDS = 10
 
@@ -40,11 +41,14 @@ class Repository(Protocol):
     def version(self, files: Sequence[str]) -> dict[str, str]:
         """`{"commit": ...}` or `{"digest": ...}`: it changes when these files do."""
 
+    def digest(self, file: str) -> str:
+        """The file's SHA-256. Weights on the hub are not downloaded for it."""
+
     def lacks(self, what: str, fix: str) -> RecipeError: ...
 
 
 def open_repository(name: str, revision: str | None, folder: Path, previous: Identity | None, role: str) -> Repository:
-    """A folder if there is one of that name, else a hub model. `role` is "model" or "tokenizer"."""
+    """A folder if there is one of that name, else a hub model. `role` names its part of the identity's memo."""
     memo = previous.memo.get(role, {}) if previous else {}
     place = folder / os.path.expanduser(name)
     if place.is_dir():
@@ -62,6 +66,17 @@ def open_repository(name: str, revision: str | None, folder: Path, previous: Ide
     return HubCommit(name, {"name": name, "revision": revision, "json": {}, **_listing(name, commit or revision)})
 
 
+def cached_index(name: str, revision: str | None, folder: Path) -> dict[str, Any] | None:
+    """The model_index.json of a hub pipeline, if the hub's cache has it."""
+    if (folder / os.path.expanduser(name)).exists() or not _HUB_NAME.fullmatch(name):
+        return None
+    if revision:
+        files = [snapshot / INDEX] if (snapshot := _cached_snapshot(name, revision)) else []
+    else:
+        files = sorted(_cache(name).glob(f"snapshots/*/{INDEX}"), key=lambda file: -file.lstat().st_mtime_ns)
+    return next((_read_json(file, f"{INDEX} of {name}") for file in files if file.is_file()), None)
+
+
 @dataclass
 class Folder:
     name: str
@@ -77,7 +92,7 @@ class Folder:
     def pipeline_index(self, subfolder: str) -> dict[str, Any] | None:
         # The root may itself be the component, and either the component or the path to it may be a link.
         for place in (Path(os.path.abspath(self.root / subfolder)), (self.root / subfolder).resolve()):
-            file = place.parent / "model_index.json"
+            file = place.parent / INDEX
             if file.is_file() and place.name in (index := _read_json(file, str(file))):
                 return index
         return None
@@ -86,12 +101,12 @@ class Folder:
         return self.root / file
 
     def version(self, files: Sequence[str]) -> dict[str, str]:
-        return {"digest": fingerprint(sorted((Path(file).name, self._digest(file)) for file in files))}
+        return {"digest": fingerprint(sorted((Path(file).name, self.digest(file)) for file in files))}
 
     def lacks(self, what: str, fix: str) -> RecipeError:
         return RecipeError(f"The folder {self.name} has no {what}. {fix}")
 
-    def _digest(self, file: str) -> str:
+    def digest(self, file: str) -> str:
         try:
             stat = self.path(file).stat()
             signature = f"{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
@@ -120,7 +135,7 @@ class HubCommit:
 
     def pipeline_index(self, subfolder: str) -> dict[str, Any] | None:
         parent, component = posixpath.split(subfolder)
-        file = posixpath.join(parent, "model_index.json")
+        file = posixpath.join(parent, INDEX)
         # An offline listing has only the cached files, so it cannot show that this is no pipeline.
         is_expected = self.has(file) or (self.memo.get("offline") and component.startswith("text_encoder"))
         if component and is_expected and file not in self.memo["json"] and not self._cached(file).is_file():
@@ -149,12 +164,23 @@ class HubCommit:
     def version(self, files: Sequence[str]) -> dict[str, str]:
         # A gated model lists its files for anyone. Only asking for one tells whether this user may have it.
         if self.memo.pop("gated", False) and not self._cached(files[-1]).is_file():
-            from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-
-            url = hf_hub_url(self.name, files[-1], revision=self.memo["commit"], endpoint=constants.ENDPOINT)
-            with self._fetching(files[-1]):
-                get_hf_file_metadata(url, timeout=_HUB_SECONDS)
+            self._etag(files[-1])
         return {"commit": self.memo["commit"]}
+
+    def digest(self, file: str) -> str:
+        # The hub's tag of a large file is its SHA-256, and names its copy in the cache. A small one's is git's hash.
+        etag = self._cached(file).resolve().name if self._cached(file).is_file() else self._etag(file)
+        if re.fullmatch("[0-9a-f]{64}", etag):
+            return etag
+        with self.path(file).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    def _etag(self, file: str) -> str:
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.name, file, revision=self.memo["commit"], endpoint=constants.ENDPOINT)
+        with self._fetching(file):
+            return get_hf_file_metadata(url, timeout=_HUB_SECONDS).etag or ""
 
     def lacks(self, what: str, fix: str) -> RecipeError:
         if self.memo.get("offline"):
@@ -198,6 +224,12 @@ def _listing(name: str, revision: str | None) -> dict[str, Any]:
             f"The model hub cannot be reached ({_first_line(error)}), and {name} is not in its local cache. "
             "Connect to the network, or name a folder that holds the model."
         ) from error
+    ref = _cache(name) / "refs" / (revision or "")
+    if revision and revision != info.sha and not ref.exists():
+        # As a download by this name would, so that the name is known without a network.
+        with suppress(OSError):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(str(info.sha))
     return {"commit": info.sha, "files": [file.rfilename for file in info.siblings or []], "gated": bool(info.gated)}
 
 

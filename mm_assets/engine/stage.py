@@ -143,6 +143,10 @@ class Stage(ABC):
         """Sees the whole dataset before it is published, and raises `Unfit` if the shards do not go together."""
         return Contribution()
 
+    def plan_warnings(self, plan: Plan) -> Iterable[str]:
+        """What is doubtful about its settings, in sentences. They are said before any work."""
+        return ()
+
     def warnings(self, receipts: Sequence[Receipt]) -> Iterable[str]:
         """What a careful person would want to know of these shards before training on them, in sentences."""
         return ()

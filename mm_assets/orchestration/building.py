@@ -101,7 +101,7 @@ def _run_jobs(
     order = instance.get_dynamic_partitions(names.of("shards"))
     due = {shard: pending[shard] for shard in order if shard in pending}
     listener.planned(plan, due)
-    for warning in plan_warnings(recipe, plan) if due else ():
+    for warning in plan_warnings(pipeline, plan) if due else ():
         listener.note(f"Warning: {warning}")
     compute = compute_size(recipe, recipe_resources(pipeline, given)[names.of("compute")])
     with Driver(pipeline, plan, due, listener) as command.driver:

@@ -10,7 +10,8 @@ from pydantic import Field, ValidationError
 
 from mm_assets.compute.choice import runner_for, width_of
 from mm_assets.compute.runner import Runner
-from mm_assets.encoders.models import Model, TextModel, VideoModel
+from mm_assets.encoders.models import Model
+from mm_assets.encoders.pipeline_models import text_model, video_model
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.errors import UsageError
 from mm_assets.orchestration.names import Names
@@ -47,14 +48,14 @@ class TextEncoderResource(_EncoderResource):
     """The recipe's text encoder, loaded when a step first needs it. Override `model` to bring another."""
 
     def model(self, recipe: Recipe) -> Model[Any]:
-        return TextModel(_overridden(recipe.text_encoder, self), recipe.folder)
+        return text_model(recipe.model_copy(update={"text_encoder": _overridden(recipe.text_encoder, self)}))
 
 
 class VideoEncoderResource(_EncoderResource):
     """The recipe's video encoder, loaded when a step first needs it. Override `model` to bring another."""
 
     def model(self, recipe: Recipe) -> Model[Any]:
-        return VideoModel(_overridden(recipe.video_encoder, self), recipe.folder)
+        return video_model(recipe.model_copy(update={"video_encoder": _overridden(recipe.video_encoder, self)}))
 
 
 class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]

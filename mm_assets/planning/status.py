@@ -79,6 +79,6 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
             reasons=reasons or ([] if up_to_date else ["every shard is built, but publishing or tidying up is due"]),
             pending=pending,
             to_compute=to_compute,
-            at_most=any(to_compute.values()),
+            at_most=any(to_compute[name] for name in pipeline.recipe.columns),
             warnings=published_warnings(storage) if up_to_date else foreseen_warnings(pipeline, storage, plan, states),
         )

@@ -60,7 +60,7 @@ class Content:
     def warnings(self) -> list[str]:
         """Those that each build works out anew."""
         return [
-            *plan_warnings(self.pipeline.recipe, self.plan),
+            *plan_warnings(self.pipeline, self.plan),
             *shard_warnings(self.pipeline, self.states),
             *returned_warnings(self.storage, self.shards),
         ]

@@ -33,7 +33,6 @@ from mm_assets.publishing.warnings import (
     split_warnings,
     takeover_warning,
 )
-from mm_assets.recipe import Recipe
 from mm_assets.report.page import REPORT
 from mm_assets.shards.manifest import MANIFEST, Manifest
 from mm_assets.shards.provenance import read_provenance
@@ -66,7 +65,7 @@ def is_published(pipeline: Pipeline, storage: Storage, plan: Plan, states: State
         return False
     recipe, packed = pipeline.recipe, (state.fresh[pipeline.last] for state in states.values())
     return (
-        record.fingerprint == _inputs(recipe, plan, states)
+        record.fingerprint == _inputs(pipeline, plan, states)
         and all(shard.files["tar"].path.startswith(f"versions/{record.version}/") for shard in packed if shard.rows)
         and all(is_catalogued(pipeline, state) for state in states.values())
         and all(storage.stat(path) == stat for path, stat in record.files.items())
@@ -141,11 +140,11 @@ def _record(content: Content, manifest: Manifest, current: int, warnings: list[s
     paths = [HISTORY, ROLLBACK, listing_path(manifest.fingerprint)]
     paths += [f"{folder}/{name}" for name in (*manifest.files, MANIFEST, REPORT)]
     files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
-    inputs, folders = _inputs(content.pipeline.recipe, content.plan, content.states), version_folders(storage)
+    inputs, folders = _inputs(content.pipeline, content.plan, content.states), version_folders(storage)
     write_record(storage, Record(inputs, manifest.version, manifest.fingerprint, files, current, folders, warnings))
 
 
-def _inputs(recipe: Recipe, plan: Plan, states: States) -> str:
+def _inputs(pipeline: Pipeline, plan: Plan, states: States) -> str:
     receipts = [
         (receipt.digest, receipt.files["rejects"].sha256 if receipt.rejected else None, receipt.retry_after is None)
         for state in states.values()
@@ -153,5 +152,5 @@ def _inputs(recipe: Recipe, plan: Plan, states: States) -> str:
     ]
     # Where the plan's files have been made anew, the old ones have to be removed.
     paths = [file.path for files in (plan.files, *(shard.files for shard in plan.shards)) for file in files.values()]
-    said = plan_warnings(recipe, plan)
+    said, recipe = plan_warnings(pipeline, plan), pipeline.recipe
     return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts, paths, said)

@@ -35,12 +35,14 @@ BOTH_SPLITS = "The same media is in both splits"
 _MUCH_SMALLER = 0.25
 
 
-def plan_warnings(recipe: Recipe, plan: Plan) -> list[str]:
+def plan_warnings(pipeline: Pipeline, plan: Plan) -> list[str]:
     """Known as soon as the source is read."""
+    recipe = pipeline.recipe
     named = (open_storage(root) for root in recipe.reused_outputs if not root.endswith("-trial"))
     empty = (output for output in named if not version_numbers(output) and not output.names("work"))
     return [
         *plan.reading.warnings,
+        *(warning for stage in pipeline for warning in stage.plan_warnings(plan)),
         *(f"`reuse` names {output.url()}, where nothing is built. Check the path." for output in empty),
     ]
 
@@ -56,7 +58,7 @@ def shard_warnings(pipeline: Pipeline, states: Mapping[str, ShardState]) -> Iter
 def foreseen_warnings(pipeline: Pipeline, storage: Storage, plan: Plan, states: Mapping[str, ShardState]) -> list[str]:
     """For the dry run. Rows that a stage will set aside are not known yet."""
     recipe, before = pipeline.recipe, version_manifest(storage, storage.current())
-    warnings = [*plan_warnings(recipe, plan), *shard_warnings(pipeline, states)]
+    warnings = [*plan_warnings(pipeline, plan), *shard_warnings(pipeline, states)]
     if rollback := standing_rollback(storage, plan):
         return [*warnings, rollback_warning(rollback)]
     if before and not recipe.is_trial:

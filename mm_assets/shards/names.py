@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mm_assets.recipe import Recipe
 from mm_assets.shards.columns import OWN_NAMES
+from mm_assets.shards.layouts import LOG_VARIANCE, PROMPT_TENSORS
 
 # safetensors, `webdataset` and Energon give the names with underscores a meaning.
 _EVERY_TASK = "json more_tensors keys consumed_samples __metadata__ __key__ __url__ __restore_key__"
@@ -23,4 +24,10 @@ _BY_TASK = {
 
 def taken_names(recipe: Recipe) -> set[str]:
     """Includes the JSON fields and index columns of every task, since a kept column with such a name is renamed."""
-    return {*OWN_NAMES, *_EVERY_TASK.split(), *_BY_TASK[recipe.task].split()}
+    names = {*OWN_NAMES, *_EVERY_TASK.split(), *_BY_TASK[recipe.task].split()}
+    # These are taken only where a key asks for them, since recipes without it may have such columns.
+    if recipe.model:
+        names |= {"prompt_embeds", *PROMPT_TENSORS, "condition", "image_embeds", "hint_latents"}
+    if recipe.task == "diffusion" and recipe.source.hint:
+        names |= {"hint_latents", "hint_digest"}
+    return names | ({LOG_VARIANCE} if recipe.video_encoder.log_variance else set())

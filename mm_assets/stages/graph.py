@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mm_assets.encoders.pipelines import named_pipeline, require_bridge_reads, settled
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.stage import Stage
 from mm_assets.errors import RecipeError
@@ -14,6 +15,7 @@ from mm_assets.sources.chunks import folded
 from mm_assets.sources.conversations import MEDIA_KINDS, TURN_COLUMNS
 from mm_assets.stages.captions import Captions
 from mm_assets.stages.column import MadeColumn
+from mm_assets.stages.conditions import condition_stages
 from mm_assets.stages.conversations import Conversations
 from mm_assets.stages.packed_shards import PackedShards
 from mm_assets.stages.pictures import Pictures
@@ -26,7 +28,10 @@ _OURS = ("plan", "dataset", "build", "build_shards", "publish", "locks", "stagin
 
 
 def pipeline(recipe: Recipe) -> Pipeline:
-    """Reads no source and runs none of the user's code."""
+    """Reads no source and runs none of the user's code. With `model`, the pipeline's recipe has the keys that it sets."""
+    named = named_pipeline(recipe)
+    recipe = settled(recipe, named) if named else recipe
+    require_bridge_reads(recipe, named)
     stages: list[Stage] = [RawParquet(recipe)]
     # The columns form a chain, with those that a filter reads first, so none is computed for a row that is dropped.
     order = in_order(recipe.columns, recipe.filters.columns)
@@ -37,7 +42,8 @@ def pipeline(recipe: Recipe) -> Pipeline:
         stages.append(Conversations(recipe, chosen))
     elif recipe.task == "diffusion":
         captions = Captions(recipe, chosen)
-        stages += [captions, TextEmbeddings(recipe, captions), VideoLatents(recipe, chosen)]
+        stages += [captions, TextEmbeddings(recipe, captions, named), VideoLatents(recipe, chosen, named)]
+        stages += condition_stages(recipe, chosen, named)
     else:
         stages += [Captions(recipe, chosen), Pictures(recipe, chosen)]
     stages.append(PackedShards(recipe, stages))
@@ -53,6 +59,8 @@ def _require_free_names(recipe: Recipe, stages: Sequence[Stage]) -> None:
         taken[folded(getattr(source, key) or "")] = f"the column of source.{key}"
     if not recipe.has_captions:
         taken |= dict.fromkeys((*TURN_COLUMNS, *MEDIA_KINDS, "system"), "a column of the conversations")
+    if "hint_digest" in source.keep and "hint_digest" in taken:
+        raise RecipeError("source.keep names `hint_digest`, which is a field of the samples. Rename that column.")
     for name in recipe.columns:
         if folded(name) in taken:
             raise RecipeError(f"The column `{name}` has the name of {taken[folded(name)]}. Give it another.")

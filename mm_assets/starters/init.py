@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mm_assets.encoders.identity import Identity
+from mm_assets.encoders.pipelines import named_pipeline
 from mm_assets.errors import UsageError
 from mm_assets.fingerprints import hash64
 from mm_assets.planning.sizes import estimate
@@ -54,15 +55,20 @@ class Initialised:
     recipe: Recipe
 
 
-def write_recipe(source: str, path: Path, task: Task | None = None, force: bool = False) -> Initialised:
+def write_recipe(
+    source: str, path: Path, task: Task | None = None, force: bool = False, model: str | None = None
+) -> Initialised:
+    """`model` is a diffusers pipeline: a hub name, or a folder as the shell would find it."""
     if obstacle := f"{path} is a folder" if os.path.isdir(path) else why_unwritable(path.parent):
         raise UsageError(f"Cannot write the recipe: {obstacle}. Name another file with --output.")
     if path.exists() and not force:
         raise UsageError(f"{path} is there already. Name another file with --output, or pass --force to replace it.")
     if task and task not in _SETTINGS:
         raise UsageError("The hint column cannot be guessed. Use `--task clip`, then set `task` and `source.hint`.")
+    if model and task not in (None, "diffusion"):
+        raise UsageError("--model is only for `--task diffusion`. Drop one of the two.")
     guess, folder = guess_source(source), path.absolute().parent
-    task = task or guess.task
+    task = "diffusion" if model else task or guess.task
     typed = source if is_url(source) or os.path.isabs(source) else os.path.relpath(source, folder)
     data = {
         "name": _name(source),
@@ -72,15 +78,23 @@ def write_recipe(source: str, path: Path, task: Task | None = None, force: bool 
         "max_removed": 0.5,
         "downloads": {"skip_noai": True},
     }
+    if model:
+        data["model"] = os.path.relpath(model, folder) if os.path.isdir(model) and not os.path.isabs(model) else model
     recipe = make_recipe(data, folder)
+    if named := named_pipeline(recipe):
+        family = named.family
+        motion = {"frames": family.frames, "fps": family.fps} if family.fps else {}
+        shape = {"size": family.size} if family.fps else {"buckets": {"pixels": math.prod(family.size)}}
+        recipe = make_recipe(data | {"media": shape | motion}, folder)
     if recipe.has_captions:
-        named = recipe.source.model_copy(update={"media": guess.media, "caption": guess.caption})
-        recipe = recipe.model_copy(update={"source": named})
+        columns = recipe.source.model_copy(update={"media": guess.media, "caption": guess.caption})
+        recipe = recipe.model_copy(update={"source": columns})
     examples = [(row.texts, row.media) for row in guess.examples if not row.fault]
     size = recipe.samples_per_shard
     if examples:
         pipeline = graph.pipeline(recipe)
-        size = max(1, int(float(f"{_SHARD_BYTES / estimate(pipeline, examples, _T5_SMALL)[pipeline.last]:.2g}")))
+        models = {role: each.identify(None) for role, each in pipeline.models().items()} if model else _T5_SMALL
+        size = max(1, int(float(f"{_SHARD_BYTES / estimate(pipeline, examples, models)[pipeline.last]:.2g}")))
     recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": _validation_share(recipe, guess.rows)})
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(_text(recipe, guess), encoding="utf-8")
@@ -122,7 +136,7 @@ def _text(recipe: Recipe, guess: Guess) -> str:
         f"# {guess.rows:,} rows, with the columns {_quoted(guess.columns)}.",
         "# Check the guesses below. `mm-assets plan` says what a build would do, and `mm-assets build` does it.",
         f"name: {_quoted(recipe.name)}",
-        f"task: {recipe.task}",
+        f"model: {_quoted(recipe.model)}" if recipe.model else f"task: {recipe.task}",
         "source:",
         f"  path: {_quoted(source.path)}",
     ]
@@ -141,4 +155,15 @@ def _text(recipe: Recipe, guess: Guess) -> str:
         "downloads:",
         "  skip_noai: true    # leave out media whose server opts out of AI training",
     ]
-    return "\n".join(lines) + "\n" + _SETTINGS[recipe.task]
+    return "\n".join(lines) + "\n" + (_model_settings(recipe) if recipe.model else _SETTINGS[recipe.task])
+
+
+def _model_settings(recipe: Recipe) -> str:
+    media = recipe.media
+    if media.buckets:
+        return f"media:\n  buckets: {{pixels: {media.buckets.pixels}}}   # a few shapes of the model's usual area\n"
+    return (
+        f"media:\n  size: {_quoted(media.size)}   # the model's usual width and height\n"
+        f"  frames: {media.frames}   # at most; a list of lengths makes batches fuller\n"
+        f"  fps: {media.fps:g}   # faster clips are sampled at this rate\n"
+    )
