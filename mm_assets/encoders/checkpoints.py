@@ -47,6 +47,10 @@ TESTED_PIPELINES = (
 
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _COSMOS_NAME = re.compile(r"(?<![A-Za-z])([CD])(?:V(\d+)x|I)(\d+)x\d+")
+_BESIDE_NETWORKS = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "preprocessor_config.json"),
+    *("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
+)
 
 
 @dataclass(frozen=True)
@@ -173,6 +177,18 @@ def _config(repository: Repository, subfolder: str, wanted: str) -> dict[str, An
     if not repository.has(file):
         raise repository.lacks(file, f"It should hold {wanted}; set `subfolder` if the model lies deeper.")
     return repository.read_json(file)
+
+
+def find_component(repository: Repository, folder: str) -> Part:
+    """A pipeline's network of transformers, its tokenizer or its image processor."""
+    if "encoder" not in folder:
+        if not (files := tuple(file for name in _BESIDE_NETWORKS if repository.has(file := f"{folder}/{name}"))):
+            raise repository.lacks(f"files in {folder}/", "Get the model again.")
+        return Part(repository, folder, {}, files)
+    if not repository.has(config := f"{folder}/config.json"):
+        raise repository.lacks(config, "Get the model again.")
+    weights = _weights(repository, folder, ("model.safetensors", "pytorch_model.bin"), lambda name: True)
+    return Part(repository, folder, repository.read_json(config), (config, *weights))
 
 
 def _weights(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -39,14 +39,16 @@ class OnDemand(Resident[torch.nn.Module]):
     alone = False
     """Whether the other models leave the device each time, because memory has run out beside them."""
 
-    def __init__(self, module: torch.nn.Module, device: torch.device) -> None:
+    def __init__(self, module: torch.nn.Module, device: torch.device, partners: Sequence[OnDemand] = ()) -> None:
+        """`partners` run in turn with it for every batch, so they stay on the device for as long as memory lasts."""
         super().__init__(module, device)
+        self._partners = partners
         module.register_forward_pre_hook(self._arrive, with_kwargs=True)
 
     def _arrive(self, module: torch.nn.Module, *arguments: Any) -> Any:
         if self.alone:
             self.evict_others()
-        self.on_device()
+        self.on_device(self._partners)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), arguments)
 
 

@@ -147,13 +147,17 @@ class Resident(Generic[M]):
         self._spans: list[tuple[Any, Any]] = []
         self._seconds = 0.0
 
-    def on_device(self) -> M:
+    def on_device(self, partners: Sequence[Resident[Any]] = ()) -> M:
+        """`partners` leave the device only if the weights do not fit beside them."""
         with _moving:
             if self not in _residents:
                 room = memory(self.device)
                 if room and room[0] - self._bytes < _WORKING_SHARE * room[1]:
-                    self.evict_others()
-                if isinstance(moved := attempt(lambda: self.module.to(self.device)), Shortage):
+                    self.evict_others(but=partners)
+                moved = attempt(lambda: self.module.to(self.device))
+                if isinstance(moved, Shortage) and self.evict_others():
+                    moved = attempt(lambda: self.module.to(self.device))
+                if isinstance(moved, Shortage):
                     self.module.to(CPU)
                     raise moved.error(
                         f"Out of memory: the model's {self._bytes / 1e9:.1f} GB do not fit on {self.device}. "
@@ -185,10 +189,10 @@ class Resident(Generic[M]):
             begun, ended = self._spans.pop(0)
             self._seconds += begun.elapsed_time(ended) / 1000
 
-    def evict_others(self) -> bool:
+    def evict_others(self, but: Sequence[Resident[Any]] = ()) -> bool:
         """Whether that freed anything."""
         with _moving:
-            others = [other for other in _residents if other is not self and other.device == self.device != CPU]
+            others = [each for each in _residents if each not in (self, *but) and each.device == self.device != CPU]
             for other in others:
                 other.module.to(CPU)
                 _residents.discard(other)

@@ -34,7 +34,8 @@ def t5_mismatches(recipe: Recipe, identity: Identity) -> Iterator[str]:
         )
     # Beside `model`, another limit can only be meant.
     if settings.max_tokens != tokens and not recipe.model:
-        yield f"{whose} takes {tokens} tokens, but text_encoder.max_tokens is {settings.max_tokens}. Set it to {tokens}."
+        given = settings.max_tokens
+        yield f"{whose} takes {tokens} tokens, but text_encoder.max_tokens is {given}. Set it to {tokens}."
     if family and family.condition and not recipe.model:
         yield (
             f"{whose} is also conditioned on a clip's first frame, and this recipe stores no condition. "

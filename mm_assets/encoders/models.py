@@ -28,7 +28,7 @@ from mm_assets.recipe.model import EncoderSettings, TextEncoderSettings, VideoEn
 __all__ = ["CustomVideoModel", "Embedding", "Latent", "Model", "TextEncoder", "TextModel", "VideoEncoder", "VideoModel"]
 
 # Raise a kind's number when its code comes to give other tensors.
-_CODE_VERSIONS = {"t5": 1, "dct": 1, "cosmos": 1, "diffusers": 1, "factory": 1}
+CODE_VERSIONS = {"t5": 1, "dct": 1, "cosmos": 1, "diffusers": 1, "factory": 1, "prompt": 1, "vision": 1}
 
 E = TypeVar("E")
 E_co = TypeVar("E_co", covariant=True)
@@ -63,10 +63,10 @@ class TextModel:
             from mm_assets.encoders.text import load_text_encoder
 
             found, model, tokenizer = self._find(identity)
-            _check_unchanged(identity, found)
+            check_unchanged(identity, found)
             return load_text_encoder(model, tokenizer, self.settings)
 
-        return _once("text", (self, identity.fingerprint), load)
+        return once("text", (self, identity.fingerprint), load)
 
     def _find(self, previous: Identity | None) -> tuple[Identity, Part, Part]:
         settings = self.settings
@@ -111,7 +111,7 @@ class VideoModel:
                 factory, imports = self.import_factory(identity)
                 return load_factory(factory, self.settings, imports.active)
             found, part = self._find(identity)
-            _check_unchanged(identity, found)
+            check_unchanged(identity, found)
             if found.kind == "dct":
                 return DctEncoder(self.settings.batch_size)
             assert part
@@ -123,13 +123,13 @@ class VideoModel:
 
             return load_autoencoder(part, found, self.settings)
 
-        return _once("video", (self, identity.fingerprint), load)
+        return once("video", (self, identity.fingerprint), load)
 
     def import_factory(self, identity: Identity) -> tuple[Callable[[], Any], Imports]:
         """The factory that `identity` stands for, not yet called."""
         code = find_code(self.settings.model, self.folder)
-        _check_unchanged(identity, _code_identity(self.settings, code, identity))
-        imports = _once("factory", (self, code), lambda: imports_of(code, self.settings.revision))
+        check_unchanged(identity, _code_identity(self.settings, code, identity))
+        imports = once("factory", (self, code), lambda: imports_of(code, self.settings.revision))
         return imports.load(code.reference), imports
 
     def _find(self, previous: Identity | None) -> tuple[Identity, Part | None]:
@@ -185,7 +185,7 @@ class CustomVideoModel:
         # Casting a module rounds its weights in place, and the retry in fp32 needs them whole.
         half = self.settings.precision in ("bf16", "fp16")
         make = (lambda: copy.deepcopy(self.network)) if half else (lambda: self.network)
-        return _once("video", (self, identity.fingerprint), lambda: load_factory(make, self._named()))
+        return once("video", (self, identity.fingerprint), lambda: load_factory(make, self._named()))
 
     def _named(self) -> VideoEncoderSettings:
         return self.settings.model_copy(update={"model": self.name})
@@ -194,7 +194,7 @@ class CustomVideoModel:
 def _identity(kind: str, settings: EncoderSettings, inputs: dict[str, Any], **facts: str) -> Identity:
     inputs = {**inputs, "precision": settings.precision}
     details = {**facts, **inputs, **({"revision": settings.revision} if settings.revision else {})}
-    return Identity(kind, settings.model, fingerprint(kind, _CODE_VERSIONS[kind], inputs), details=details)
+    return Identity(kind, settings.model, fingerprint(kind, CODE_VERSIONS[kind], inputs), details=details)
 
 
 def _factory_identity(settings: VideoEncoderSettings, inputs: dict[str, Any]) -> Identity:
@@ -221,17 +221,17 @@ def _check_posterior(settings: VideoEncoderSettings, identity: Identity) -> None
         )
 
 
-def _check_unchanged(planned: Identity, found: Identity) -> None:
+def check_unchanged(planned: Identity, found: Identity) -> None:
     if found.fingerprint != planned.fingerprint:
         raise BuildError(f"The model {found.model} has changed since this build was planned. Build again.")
 
 
 _loaded: dict[str, tuple[object, object]] = {}
-_loading = {"text": threading.Lock(), "video": threading.Lock(), "factory": threading.Lock()}
+_loading = {slot: threading.Lock() for slot in ("text", "video", "image", "factory")}
 
 
-def _once(slot: str, key: object, load: Callable[[], E]) -> E:
-    """A process keeps its latest text encoder and its latest video encoder, so a long-lived one does not fill up."""
+def once(slot: str, key: object, load: Callable[[], E]) -> E:
+    """A process keeps only its latest encoder of each slot, so a long-lived one does not fill up."""
     with _loading[slot]:
         if slot not in _loaded or _loaded[slot][0] != key:
             _loaded.pop(slot, None)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mm_assets.encoders.checkpoints import Part, _weights
+from mm_assets.encoders.checkpoints import Part, find_component
 from mm_assets.encoders.identity import Identity
-from mm_assets.encoders.models import _CODE_VERSIONS, Model, TextModel, VideoModel, _check_unchanged, _once
+from mm_assets.encoders.models import CODE_VERSIONS, Model, TextModel, VideoModel, check_unchanged, once
 from mm_assets.encoders.pipelines import NamedPipeline, named_pipeline
 from mm_assets.encoders.repositories import Repository, open_repository
 from mm_assets.encoders.results import TextEncoder, VideoEncoder
@@ -26,11 +26,6 @@ from mm_assets.recipe.model import EncoderSettings, TextEncoderSettings, VideoEn
 if TYPE_CHECKING:
     from mm_assets.encoders.vision import VisionEncoder
 
-CODE_VERSIONS, check_unchanged, once = _CODE_VERSIONS | {"prompt": 1, "vision": 1}, _check_unchanged, _once
-_BESIDE_NETWORKS = (
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "preprocessor_config.json"),
-    *("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
-)
 # Details that say where a model's files lie, and not what they hold.
 _PLACE = ("commit", "digest", "subfolder", "tokenizer", "revision")
 
@@ -46,9 +41,15 @@ def text_model(recipe: Recipe, pipeline: NamedPipeline | None = None) -> Model[T
 def video_model(recipe: Recipe, pipeline: NamedPipeline | None = None) -> Model[VideoEncoder]:
     """Of a `settled` recipe."""
     name, pipeline = recipe.video_encoder.model, pipeline or named_pipeline(recipe)
-    if pipeline is None or name == "dct" or is_hook(name):
+    # Code has no files to be known by. Beside Cosmos it is refused by `PipelineVae`, for lack of the factor.
+    has_files = name != "dct" and not is_hook(name)
+    if pipeline is None or not (has_files or _takes_sigma_data(pipeline, recipe.video_encoder)):
         return VideoModel(recipe.video_encoder, recipe.folder)
     return PipelineVae(recipe.video_encoder, recipe.folder, pipeline, recipe.text_encoder)
+
+
+def _takes_sigma_data(pipeline: NamedPipeline, settings: VideoEncoderSettings) -> bool:
+    return pipeline.family.uses_sigma_data and settings.normalize is not False
 
 
 @dataclass(frozen=True)
@@ -79,13 +80,13 @@ class PipelineVae:
 
     def identify(self, previous: Identity | None = None) -> Identity:
         scale, memo = 1.0, {}
-        if self.pipeline.family.uses_sigma_data and self.settings.normalize is not False:
+        if _takes_sigma_data(self.pipeline, self.settings):
             repository = open_repository(self.place.model, self.place.revision, self.folder, previous, "pipeline")
             scale = float(repository.read_json("scheduler/scheduler_config.json").get("sigma_data", 0.5))
             memo = {"pipeline": repository.memo}
         found, parts = VideoModel(self.settings, self.folder, scale).parts(previous)
         facts: dict[str, Any] = {"sigma_data": scale} if memo else {}
-        config = parts[0].config
+        config = parts[0].config if parts else {}
         if self.pipeline.family.condition and config.get("invert_scale_latents") and found.details["normalized"]:
             # CogVideoX 1.5 divides the first frame's latent by the factor that the clip's is multiplied by.
             facts["condition_scale"] = config["scaling_factor"] ** -2
@@ -151,7 +152,7 @@ class VisionModel:
             check_unchanged(identity, found)
             return VisionEncoder(self.pipeline, parts, self.settings)
 
-        return once("factory", (self, identity.fingerprint), load)
+        return once("image", (self, identity.fingerprint), load)
 
     def _find(self, previous: Identity | None) -> tuple[Identity, dict[str, Part]]:
         found, parts = _components("vision", self, ("image_",), {}, previous)
@@ -217,15 +218,3 @@ def _content(repository: Repository, file: str) -> object:
     # A configuration also records which program saved it, and from where.
     stamps = ("_name_or_path", "name_or_path", "_diffusers_version", "transformers_version", "is_local")
     return {key: value for key, value in repository.read_json(file).items() if key not in stamps}
-
-
-def find_component(repository: Repository, folder: str) -> Part:
-    """A pipeline's network of transformers, its tokenizer or its image processor."""
-    if "encoder" not in folder:
-        if not (files := tuple(file for name in _BESIDE_NETWORKS if repository.has(file := f"{folder}/{name}"))):
-            raise repository.lacks(f"files in {folder}/", "Get the model again.")
-        return Part(repository, folder, {}, files)
-    if not repository.has(config := f"{folder}/config.json"):
-        raise repository.lacks(config, "Get the model again.")
-    weights = _weights(repository, folder, ("model.safetensors", "pytorch_model.bin"), lambda name: True)
-    return Part(repository, folder, repository.read_json(config), (config, *weights))

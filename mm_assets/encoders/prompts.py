@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import diffusers
@@ -31,20 +30,16 @@ Prompt = tuple[dict[str, Tensor], bool]
 """One caption's tensors on the host, by name, and whether it was cut."""
 
 
-@dataclass
-class PromptEmbedding(Embedding):
-    beside: dict[str, NDArray[Any]]
-
-
 class PromptEncoder:
     def __init__(self, pipeline: NamedPipeline, parts: Mapping[str, Part], settings: TextEncoderSettings) -> None:
         self._settings, self._stored = settings, getattr(torch, pipeline.family.dtype)
         self._make = functools.partial(_TextPipeline, pipeline, parts, settings)
         self.device = devices.choose_device(settings.device)
         as_saved = settings.precision == "auto" and self.device != CPU and devices.has_native_bf16(self.device)
-        dtype = "auto" if as_saved else devices.DTYPES.get(settings.precision, torch.float32)
+        dtype: torch.dtype | str = "auto" if as_saved else devices.DTYPES.get(settings.precision, torch.float32)
         self._pipeline = self._make(dtype, self.device)
-        self.dtype = min((each.module.dtype for each in self._pipeline.networks), key=lambda dtype: dtype.itemsize)
+        dtypes = (next(network.module.parameters()).dtype for network in self._pipeline.networks)
+        self.dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[int, Embedding | BadSample]]:
         settings, networks = self._settings, self._pipeline.networks
@@ -82,7 +77,7 @@ class PromptEncoder:
         if not _is_finite(stored):
             return BadSample("out_of_range", "The embedding overflows fp16.")
         arrays = {name: as_array(tensor) for name, tensor in stored.items()}
-        return PromptEmbedding(arrays.pop(STATES), is_cut, [], arrays)
+        return Embedding(arrays.pop(STATES), is_cut, [], arrays)
 
 
 class _TextPipeline:
@@ -105,7 +100,8 @@ class _TextPipeline:
             kind, given = getattr(diffusers, pipeline.class_name), pipeline.options | loaded
             parameters = inspect.signature(kind).parameters.items()
             self._pipeline = kind(**{name: given.get(name, _default(each)) for name, each in parameters})
-        self.networks = [OnDemand(network, device) for name, network in loaded.items() if "encoder" in name]
+        self.networks: list[OnDemand] = []
+        self.networks += [OnDemand(each, device, self.networks) for name, each in loaded.items() if "encoder" in name]
         self._is_cut: list[bool] = []
         self._watch(loaded[self._family.encoders[0].replace("text_encoder", "tokenizer")])
         given = {name: _default(each) for name, each in inspect.signature(kind.__call__).parameters.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeGuard, runtime_checkable
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,9 @@ class Embedding:
     states: NDArray[np.float16]
     truncated: bool
     offsets: list[tuple[int, int]]
+    beside: dict[str, NDArray[Any]] | None = None
+    """A pipeline's other tensors of the prompt. With them, `states` is padded as it gives them, and has no offsets.
+    bf16 is held as bit patterns in uint16."""
 
 
 @dataclass(frozen=True)

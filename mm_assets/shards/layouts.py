@@ -129,15 +129,15 @@ def read_diffusion(files: Mapping[str, bytes]) -> DiffusionSample:
 
 
 def _states(text: Any, padded: bool) -> NDArray[Any]:
-    """An array or tensor, `[L, D]` or `[1, L, D]`, as fp16 `[L, D]`. Our own bf16 states stay: they may overflow fp16."""
+    """An array or tensor, `[L, D]` or `[1, L, D]`, as fp16 `[L, D]`. Our bf16 states stay: they may overflow fp16."""
     if hasattr(text, "detach"):
         text = text.detach().float().numpy()
     if not isinstance(text, np.ndarray) or text.ndim not in (2, 3) or (text.ndim == 3 and len(text) != 1):
         raise NotDiffusion("its text embedding is not an array of [L, D] or [1, L, D]")
-    text = text[0] if text.ndim == 3 else text
-    if text.dtype == BFLOAT16 and not padded:
-        return text
-    text = as_numbers(text)
+    states: NDArray[Any] = text[0] if text.ndim == 3 else text
+    if states.dtype == BFLOAT16 and not padded:
+        return states
+    text = as_numbers(states)
     if padded:
         # NeMo's script pads with zeros to 512 tokens, and does not record the length.
         text = text[: np.flatnonzero(text.any(axis=1)).max(initial=0) + 1]

@@ -123,7 +123,8 @@ class ClipTensor(CachedStage):
         def fill(row: Row, sample: Sample) -> Iterator[Sample]:
             slot = part.require(names_of(row)[0])[sample.clip]
             sample.tensors[self.name] = np.frombuffer(part.read(slot), BFLOAT16).reshape(slot.meta["shape"])
-            sample.info |= {"hint_digest": ref.digest for ref in row.media[1 : self.files]}
+            if self.files > 1:
+                sample.info["hint_digest"] = row.media[1].digest
             yield sample
 
         return fill

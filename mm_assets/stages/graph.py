@@ -28,7 +28,7 @@ _OURS = ("plan", "dataset", "build", "build_shards", "publish", "locks", "stagin
 
 
 def pipeline(recipe: Recipe) -> Pipeline:
-    """Reads no source and runs none of the user's code. With `model`, the pipeline's recipe has the keys that it sets."""
+    """Reads no source and runs none of the user's code. The result's recipe has the keys that `model` sets."""
     named = named_pipeline(recipe)
     recipe = settled(recipe, named) if named else recipe
     require_bridge_reads(recipe, named)

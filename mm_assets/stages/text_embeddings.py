@@ -191,7 +191,7 @@ def _encode(run: ShardRun, texts: dict[str, str], used: dict[str, str]) -> Itera
         for number, result in run.timed("encode", encoder.encode([texts[name] for name in names]) if names else ()):
             if isinstance(result, BadSample):
                 yield refusal(names[number], result)
-            elif (found := getattr(result, "beside", None)) is None:
+            elif (found := result.beside) is None:
                 states = result.states.astype("<f2", copy=False)
                 yield Entry(names[number], _meta(states, result.truncated, None), text_bytes(states, result.offsets))
             else:
