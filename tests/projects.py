@@ -67,7 +67,10 @@ def tiny_t5(seed=0):
 
 
 class Project:
-    """`rows` are dicts of `id`, `text`, `file`, `hint` and `score`. For `diffusion`, every fourth file is a clip."""
+    """`rows` are dicts of `id`, `text`, `file`, `hint` and `score`. For `diffusion`, every fourth file is a clip.
+
+    Rows have hints for `control`, and where `source` names the column. With `model`, no tiny T5 is named.
+    """
 
     def __init__(self, folder, task="diffusion", rows=10, *, keyed=False, cells="paths", **settings):
         self.folder, self.task, self.cells = Path(folder), task, cells
@@ -82,7 +85,8 @@ class Project:
             "media": {"short_side": 32, "frames": 5},
         }
         self.settings["source"] |= ({"key": "id"} if keyed else {}) | ({"hint": "hint"} if task == "control" else {})
-        if task == "diffusion" and "model" not in settings.get("text_encoder", {}):
+        self.settings["source"] |= {"hint": "hint"} if "hint" in settings.get("source", {}) else {}
+        if task == "diffusion" and "model" not in settings and "model" not in settings.get("text_encoder", {}):
             self.settings["text_encoder"] = {"model": str(tiny_t5())}
         self.add_rows(rows)
         self.set(**settings)
@@ -129,9 +133,9 @@ class Project:
             row = {"id": f"row-{number}", "text": f"a photo of cat {number}", "score": number / 2}
             row["file"] = f"media/{number}.{'mp4' if moving else 'bmp'}"
             self.file(row).write_bytes(clip(number) if moving else picture(number))
-            if self.task == "control":
-                row["hint"] = f"media/{number}-hint.png"
-                self.file(row, "hint").write_bytes(picture(10_000 + number, kind="PNG"))
+            if "hint" in self.settings["source"]:
+                row["hint"], seed = f"media/{number}-hint.{'mp4' if moving else 'png'}", 10_000 + number
+                self.file(row, "hint").write_bytes(clip(seed) if moving else picture(seed, kind="PNG"))
             self.rows.insert(len(self.rows) if at is None else at, row)
         self.save()
 

@@ -21,9 +21,13 @@ from mm_assets.training import open_dataset
 from tests import models
 from tests.driving import drive
 from tests.encoders.samples import PHOTOGRAPHS
+from tests.pipelines import save_pipeline
 from tests.serving import serve, serve_hub
 
 ROOT = Path(__file__).parent.parent
+# 81 frames of 832×480 are 32 million pixels, so the VAE is thin, and takes its first halving as patches.
+THIN_WAN = {"base_dim": 2, "dim_mult": [1, 1, 1], "num_res_blocks": 0, "temperal_downsample": [True, True]}
+THIN_WAN |= {"patch_size": 2, "in_channels": 12, "out_channels": 12}
 
 
 @pytest.fixture
@@ -99,9 +103,7 @@ def test_the_wan_recipe_builds(clone):
         write_pan(data / f"{name}.mp4", frames, rate=24)
         (data / f"{name}.txt").write_text(caption)
     pipeline = models.save_wan_pipeline(clone / "pipeline")
-    # 81 frames of 832×480 are 32 million pixels, so the VAE is thin, and takes its first halving as patches.
-    thin = {"base_dim": 2, "dim_mult": [1, 1, 1], "num_res_blocks": 0, "temperal_downsample": [True, True]}
-    models.save_wan_vae(pipeline / "vae", **thin, patch_size=2, in_channels=12, out_channels=12)
+    models.save_wan_vae(pipeline / "vae", **THIN_WAN)
     with models.fake_hub(clone / "cache") as hub:
         hub.publish("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", pipeline)
         result = drive(clone / "recipes/wan.yaml")
@@ -119,3 +121,30 @@ def test_the_wan_recipe_builds(clone):
     with torch.no_grad():
         expected = UMT5EncoderModel.from_pretrained(pipeline / "text_encoder")(**tokens).last_hidden_state[0]
     torch.testing.assert_close(sample["text"].float(), expected, atol=1e-2, rtol=0)
+
+
+def test_the_wan_image_to_video_recipe_builds(clone):
+    (data := clone / "data/wan").mkdir(parents=True)
+    write_pan(data / "pan.mp4", 60, rate=24)
+    (data / "pan.txt").write_text("a slow pan")
+    pipeline = save_pipeline("wan_i2v", clone / "pipeline", real_t5=False)
+    models.save_wan_vae(pipeline / "vae", **THIN_WAN)
+    with models.fake_hub(clone / "cache") as hub:
+        hub.publish("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", pipeline)
+        sample = open_dataset(drive(clone / "recipes/wan-i2v.yaml").path, split=None)["pan.mp4"]
+    # 40 frames at 16 fps fill the length 33.
+    assert (sample["latent"].shape, sample["condition"].shape) == ((16, 9, 60, 104), (20, 9, 60, 104))
+    assert len(sample["image_embeds"]) == 257
+
+
+def test_the_flux_recipe_builds(clone):
+    (data := clone / "data/flux").mkdir(parents=True)
+    shutil.copy(PHOTOGRAPHS / "astronaut.png", data)
+    (data / "astronaut.txt").write_text("an astronaut")
+    pipeline = save_pipeline("flux", clone / "pipeline", real_t5=False)
+    models.save_kl_vae(pipeline / "vae", latent_channels=16, mid_block_add_attention=False)
+    with models.fake_hub(clone / "cache") as hub:
+        hub.publish("black-forest-labs/FLUX.1-dev", pipeline)
+        sample = open_dataset(drive(clone / "recipes/flux.yaml").path, split=None)[0]
+    assert (sample["latent"].shape, len(sample["text"])) == ((16, 1, 128, 128), 512)
+    assert "pooled_prompt_embeds" in sample

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,10 +60,11 @@ class PipelineT5:
     pipeline: NamedPipeline
 
     def identify(self, previous: Identity | None = None) -> Identity:
-        found, parts = TextModel(self.settings, self.folder).parts(previous)
+        model = TextModel(self.settings, self.folder)
+        found, parts = model.parts(previous)
         self.pipeline.confirm(parts[0].repository)
         facts = {"pipeline": self.pipeline.class_name, "padded_to": self.settings.max_tokens}
-        return _by_content(found, parts, previous, facts)
+        return _by_content(found, parts, _with_content(previous, model, found), facts)
 
     def load(self, identity: Identity) -> TextEncoder:
         return TextModel(self.settings, self.folder).load(_by_place(identity))
@@ -84,13 +86,14 @@ class PipelineVae:
             repository = open_repository(self.place.model, self.place.revision, self.folder, previous, "pipeline")
             scale = float(repository.read_json("scheduler/scheduler_config.json").get("sigma_data", 0.5))
             memo = {"pipeline": repository.memo}
-        found, parts = VideoModel(self.settings, self.folder, scale).parts(previous)
+        model = VideoModel(self.settings, self.folder, scale)
+        found, parts = model.parts(previous)
         facts: dict[str, Any] = {"sigma_data": scale} if memo else {}
         config = parts[0].config if parts else {}
         if self.pipeline.family.condition and config.get("invert_scale_latents") and found.details["normalized"]:
             # CogVideoX 1.5 divides the first frame's latent by the factor that the clip's is multiplied by.
             facts["condition_scale"] = config["scaling_factor"] ** -2
-        return _by_content(replace(found, memo=found.memo | memo), parts, previous, facts)
+        return _by_content(replace(found, memo=found.memo | memo), parts, _with_content(previous, model, found), facts)
 
     def load(self, identity: Identity) -> VideoEncoder:
         return VideoModel(self.settings, self.folder, identity.details.get("sigma_data", 1.0)).load(_by_place(identity))
@@ -197,12 +200,7 @@ def _by_content(found: Identity, parts: Iterable[Part], previous: Identity | Non
     as its content stays, so that nothing is encoded again.
     """
     known = previous.details if previous else {}
-    if known.get("by_place") == found.fingerprint:
-        content = known["content"]
-    else:
-        settings = {key: value for key, value in found.details.items() if key not in _PLACE}
-        files = [[_content(part.repository, file) for file in part.files] for part in parts]
-        content = fingerprint(found.kind, CODE_VERSIONS[found.kind], settings, files)
+    content = known["content"] if known.get("by_place") == found.fingerprint else _content(found, parts)
     is_same = previous and (previous.fingerprint == found.fingerprint or known.get("content") == content)
     details = found.details | facts | {"content": content, "by_place": found.fingerprint}
     return replace(found, fingerprint=previous.fingerprint if previous and is_same else content, details=details)
@@ -212,7 +210,25 @@ def _by_place(identity: Identity) -> Identity:
     return replace(identity, fingerprint=identity.details["by_place"])
 
 
-def _content(repository: Repository, file: str) -> object:
+def _with_content(previous: Identity | None, model: TextModel | VideoModel, found: Identity) -> Identity | None:
+    """The identity of a model that was known by its place, with the content that it has there, if it is still there."""
+    if previous and previous.kind == found.kind and previous.model != found.model and "content" not in previous.details:
+        place = {"model": previous.model, "revision": previous.details.get("revision")}
+        settings: Any = model.settings.model_copy(update=place)
+        with suppress(RecipeError):
+            again, parts = replace(model, settings=settings).parts(previous)
+            if again.fingerprint == previous.fingerprint:
+                return replace(previous, details=previous.details | {"content": _content(again, parts)})
+    return previous
+
+
+def _content(found: Identity, parts: Iterable[Part]) -> str:
+    settings = {key: value for key, value in found.details.items() if key not in _PLACE}
+    files = [[_file_content(part.repository, file) for file in part.files] for part in parts]
+    return fingerprint(found.kind, CODE_VERSIONS[found.kind], settings, files)
+
+
+def _file_content(repository: Repository, file: str) -> object:
     if not file.endswith("config.json"):
         return repository.digest(file)
     # A configuration also records which program saved it, and from where.

@@ -161,6 +161,8 @@ class CachedStage(Stage):
 
     counts_as: Literal["texts", "media", "values"] | None = None
     """What a build's summary calls the results."""
+    has_own_file = False
+    """The results are made of a file of the row that no other stage encodes."""
     is_packed = True
     """The samples hold the results' data, which is read from the tar once that is published."""
     afterwards: Afterwards = "catalog"

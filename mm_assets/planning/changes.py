@@ -20,6 +20,8 @@ from mm_assets.words import counted
 
 # The encoders are compared by identity; the others shape no sample.
 _NOT_SHAPING = (
+    "model",
+    "revision",
     "text_encoder",
     "video_encoder",
     "output",
@@ -56,7 +58,7 @@ def describe_changes(draft: Draft, pending: Pending, new_media: npt.NDArray[np.u
     both, in_old, in_new = np.intersect1d(old_ids, new_ids, return_indices=True)
     edited = old[in_old] != new[in_new]
     media_roles = {draft.pipeline.stages[name].role for name in draft.pipeline.counted_as("media")}
-    all_media = media_roles.intersection(models) or any(key.startswith("media.") for key in settings)
+    all_media = media_roles.intersection(models) or any(key.startswith(("media.", "source.hint")) for key in settings)
     for count, noun, verb in (
         (len(new_ids) - len(both), "row", "added"),
         (len(old_ids) - len(both), "row", "removed"),

@@ -35,7 +35,8 @@ class Forecaster:
 
     def shard(self, name: str) -> ShardForecast:
         storage, pipeline, plan = self.draft.storage, self.draft.pipeline, self.draft.plan
-        rows, to_make, new_media, same_rows, same_parts = self.draft.rows(name), Counter[str](), set(), False, set()
+        rows, to_make, same_rows = self.draft.rows(name), Counter[str](), False
+        new_media, same_parts = set[str](), set[str]()
         for stage in pipeline:
             receipt, find = read_receipt(storage, stage.name, name), partial(self._find, stage, name)
             if isinstance(stage, CachedStage) and stage.counts_as:
@@ -46,8 +47,8 @@ class Forecaster:
                 if receipt and len(wanted) == len(held) >= receipt.reused + receipt.encoded:
                     same_parts.add(stage.name)
                 to_make[stage.name] = len(missing)
-                if stage.counts_as == "media":
-                    new_media = {key for key, results in needs.items() if missing.intersection(results)}
+                if stage.counts_as == "media" or stage.has_own_file:
+                    new_media |= {key for key, results in needs.items() if missing.intersection(results)}
             rows = stage.foresee(DryRun(storage, plan, find, self._built_before), rows)
             if stage.name == pipeline.first:
                 same_rows = receipt is not None and receipt.digest == rows_digest(rows)

@@ -40,7 +40,7 @@ class Status:
     reasons: list[str]
     pending: Pending
     to_compute: dict[str, int] = field(default_factory=dict)
-    """Values, for each of the recipe's columns."""
+    """Values, for each of the recipe's columns and conditions."""
     at_most: bool = False
     """The counts are upper bounds: values that are not computed yet may drop rows, or turn out as they were."""
     warnings: list[str] = field(default_factory=list)

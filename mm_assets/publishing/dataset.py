@@ -153,4 +153,6 @@ def _inputs(pipeline: Pipeline, plan: Plan, states: States) -> str:
     # Where the plan's files have been made anew, the old ones have to be removed.
     paths = [file.path for files in (plan.files, *(shard.files for shard in plan.shards)) for file in files.values()]
     said, recipe = plan_warnings(pipeline, plan), pipeline.recipe
-    return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts, paths, said)
+    # The loaders go by the pipeline that a manifest names, though it may shape no stored result.
+    named = [model["details"]["pipeline"] for model in plan.models.values() if "pipeline" in model["details"]]
+    return fingerprint(plan.name, plan.listing, plan.settings, recipe.max_rejected, receipts, paths, said, *named)

@@ -155,7 +155,8 @@ class RowComparer:
         old, new = self.old.manifest, self.new.manifest
         if self._both_have("files"):
             return Change("media")
-        if old.has_hints and new.has_hints and old.recipe.get("media") == new.recipe.get("media"):
+        are_pairs = old.task == new.task == "control"
+        if are_pairs and old.recipe.get("media") == new.recipe.get("media"):
             return Change("hint")
         return Change("re-encoded", "media")
 
@@ -171,7 +172,8 @@ class RowComparer:
         listed = {*JSON_FIELDS, *self.old.columns, *self.new.columns}
         for name in before | now:
             if name not in listed and before.get(name) != now.get(name):
-                yield Change("field", name, before.get(name), now.get(name))
+                is_hint = name == "hint_digest" and self.old.manifest.has_hints and self.new.manifest.has_hints
+                yield Change(*(("hint", None) if is_hint else ("field", name)), before.get(name), now.get(name))
 
         tensors = [{name: _described(array) for name, array in read_more_tensors(f).items()} for f in (old, new)]
         for name in sorted(tensors[0] | tensors[1]):

@@ -185,7 +185,8 @@ def _remedy(role: str, facts: Mapping[str, Any]) -> str:
     """What would make an encoder faster, given where it ran."""
     if facts.get("device") != "cuda":
         return "A GPU" if facts.get("device") == "cpu" else "More workers (`compute`)"
-    return "More GPUs (`compute`)" + (f", or `{role}_encoder.precision: bf16`," if facts["dtype"] == "float32" else "")
+    can_halve = facts["dtype"] == "float32" and role in ("text", "video")
+    return "More GPUs (`compute`)" + (f", or `{role}_encoder.precision: bf16`," if can_halve else "")
 
 
 def _examples(dataset: Dataset) -> dict[str, tuple[str, str]]:

@@ -177,6 +177,7 @@ class HintLatents(ClipTensor):
     description = "The latent of each row's hint, with the crop and the timestamps of its media."
     job = staticmethod(hints_of)
     files = 2
+    has_own_file = True
 
 
 class FirstFrameCondition(ClipTensor):

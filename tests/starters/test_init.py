@@ -11,9 +11,11 @@ from PIL import Image
 
 from mm_assets.recipe import load_recipe
 from mm_assets.shards.dataset import Dataset
+from mm_assets.starters.init import write_recipe
 from tests.cli.running import run
 from tests.driving import drive
 from tests.encoders.samples import PHOTOGRAPHS
+from tests.pipelines import tiny_pipeline
 from tests.serving import serve
 
 ROWS = 8
@@ -83,3 +85,19 @@ def test_force_replaces_a_recipe(sources, tmp_path):
     (tmp_path / "recipe.yaml").write_text("old")
     assert run(tmp_path, "init", sources[0] / "table.csv", "--force").status == 0
     assert load_recipe(tmp_path / "recipe.yaml").source.keep == ("aesthetic",)
+
+
+@pytest.mark.parametrize("name", ["wan_i2v", "flux"])
+def test_a_recipe_for_a_model_has_its_shape_and_aims_at_1_gb(sources, tmp_path, name):
+    folder = tiny_pipeline(name, real_t5=False)
+    written = write_recipe(str(sources[0] / "my photos"), tmp_path / "recipe.yaml", model=str(folder))
+    recipe = load_recipe(tmp_path / "recipe.yaml")
+    assert (recipe.model, recipe.samples_per_shard) == (str(folder), written.recipe.samples_per_shard)
+    # These are stills: 2-byte values of a latent and a text, and for Wan a condition and image embeddings.
+    if name == "wan_i2v":
+        assert (recipe.media.size, recipe.media.frames, recipe.media.fps) == ((832, 480), 81, 16)
+        values = (16 + 20) * 60 * 104 + 257 * 24
+    else:
+        assert recipe.media.buckets.pixels == 1024 * 1024
+        values = 16 * 128 * 128 + 512 * 64
+    assert 0.8e9 < 2 * values * recipe.samples_per_shard < 1.2e9
