@@ -172,8 +172,9 @@ class RowComparer:
         listed = {*JSON_FIELDS, *self.old.columns, *self.new.columns}
         for name in before | now:
             if name not in listed and before.get(name) != now.get(name):
+                values = before.get(name), now.get(name)
                 is_hint = name == "hint_digest" and self.old.manifest.has_hints and self.new.manifest.has_hints
-                yield Change(*(("hint", None) if is_hint else ("field", name)), before.get(name), now.get(name))
+                yield Change("hint", None, *values) if is_hint else Change("field", name, *values)
 
         tensors = [{name: _described(array) for name, array in read_more_tensors(f).items()} for f in (old, new)]
         for name in sorted(tensors[0] | tensors[1]):

@@ -48,7 +48,8 @@ def test_an_edit_encodes_only_what_is_made_of_the_edited_thing(project):
     assert "row-1\n    hint: " in run(project.folder, "diff", "out/versions/2", "out/versions/3").stdout
 
     project.replace_file(3, clip(77))
-    assert work(result := project.build()) == dict.fromkeys(("media", *TENSORS), 1)
+    result = project.build()
+    assert work(result) == dict.fromkeys(("media", *TENSORS), 1)
 
     ours, fresh = (open_dataset(path, split=None) for path in (result.path, project.from_nothing()))
     for key in (row["id"] for row in project.rows):
@@ -67,7 +68,8 @@ def test_a_version_alone_gives_every_tensor_back(tmp_path, name):
     assert work(project.build()) == {}
     project.set(samples_per_shard=4)
     shutil.rmtree(project.out / "work")
-    assert work(result := project.build()) == {}
+    result = project.build()
+    assert work(result) == {}
     assert tars_of(result.path) == before
 
 

@@ -59,7 +59,8 @@ def test_from_text_to_video_to_image_to_video_and_back_encodes_only_the_conditio
     assert work(project.build()) == NEW
     assert not [file for file in hub.downloads if file.startswith(("transformer/d", "text_encoder/model"))]
     project.set(model=model("wan"))
-    assert work(result := project.build()) == {}
+    result = project.build()
+    assert work(result) == {}
     assert tars_of(result.path) == first
 
 
@@ -71,7 +72,8 @@ def test_a_recipe_that_named_the_encoders_keeps_its_results_under_model(tmp_path
     if not has_work:
         shutil.rmtree(project.out / "work")
     project.set(**by_model(name))
-    assert work(result := project.build()) == expected
+    result = project.build()
+    assert work(result) == expected
     assert Dataset(result.path).manifest.prompt.padded_to == 512
     assert project.status().up_to_date
 
