@@ -30,9 +30,10 @@ bench: .venv/tests.done
 	$(PIP) -c constraints.txt -e .
 	touch $@
 
-# NeMo, Energon 5.2 and numpy 1 judge the format in the tests. They go beside the environment, not into it.
-.venv/tests.done: .venv/product.done tests/oracles.txt
+# Trainers, Energon 5.2 and numpy 1 judge the format in the tests. They go beside the environment, not into it.
+.venv/tests.done: .venv/product.done tests/oracles.txt tests/trainer_oracles.txt
 	$(PIP) -c constraints.txt -e '.[dev]'
 	$(PIP) --upgrade --no-deps --no-compile --target .venv/oracles -r tests/oracles.txt
+	$(PIP) --upgrade --no-deps --no-compile --ignore-requires-python --target .venv/oracles/trainers -r tests/trainer_oracles.txt
 	$(PIP) --upgrade --no-deps --no-compile --target .venv/numpy1 'numpy<2'
 	touch $@

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from mm_assets.shards.layouts import MORE_TENSORS
+from mm_assets.shards.layouts import MORE_TENSORS, POOLED
 from mm_assets.shards.manifest import Manifest
 
 _DTYPES = {bool: "bool", int: "int64", float: "float64", str: "string"}
@@ -16,7 +16,11 @@ _PICTURES = ("jpg", "png", "webp", "gif", "bmp", "tiff")
 _LATENT_MEMBERS = {
     "nemo": "`NAME..pth` (bf16 latent, `[C, T, H, W]`), `NAME..pickle` (fp16 text embedding) and `NAME..json`",
     "plain": "`NAME.safetensors` (bf16 `latent`, `[C, T, H, W]`, and fp16 `text`, `[L, D]`) and `NAME.json`",
+    "bridge": "`NAME.pth` (bf16 latent, `[C, T, H, W]`), `NAME.pickle` (fp16 text embedding, `[L, D]`) and `NAME.json`",
 }
+_BRIDGE_FLUX_MEMBERS = (
+    f"`NAME.pth` (bf16 latent, `[C, H, W]`), `NAME.pickle` (fp16 `prompt_embeds` and `{POOLED}`) and `NAME.json`"
+)
 
 
 def dataset_card(manifest: Manifest, info: Mapping[str, Any], suffixes: Sequence[str]) -> str:
@@ -60,7 +64,8 @@ def dataset_card(manifest: Manifest, info: Mapping[str, Any], suffixes: Sequence
 
 def _members(manifest: Manifest, info: Mapping[str, Any]) -> str:
     if manifest.has_latents:
-        return _LATENT_MEMBERS[manifest.layout]
+        is_flux = manifest.layout == "bridge" and POOLED in manifest.tensors
+        return _BRIDGE_FLUX_MEMBERS if is_flux else _LATENT_MEMBERS[manifest.layout]
     if "conversation" in info:
         return "`NAME.json`, which holds the conversation, and its media as `NAME.0.jpg`, `NAME.1.mp4` and so on"
     return f"`NAME.jpg`, {'its hint `NAME.png`, ' if manifest.has_hints else ''}`NAME.txt` and `NAME.json`"

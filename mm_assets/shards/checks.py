@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from mm_assets.shards.layouts import MAX_MAGNITUDE, MORE_TENSORS, as_score, read_diffusion, read_more_tensors
+from mm_assets.shards.layouts import (
+    MAX_MAGNITUDE,
+    MORE_TENSORS,
+    as_score,
+    bridge_pickle,
+    read_diffusion,
+    read_more_tensors,
+)
 from mm_assets.shards.manifest import Manifest
 from mm_assets.shards.pickles import load_pickle, saved_dtype
 from mm_assets.shards.sample import member_name
@@ -57,7 +64,7 @@ class SampleCheck:
         manifest = self._manifest
         if not manifest.has_latents:
             members = row.get("files", ["jpg", "txt", "png"] if manifest.has_hints else ["jpg", "txt"])
-        elif manifest.layout == "nemo":
+        elif manifest.layout != "plain":
             members = ["pth", "pickle", "more_texts.pickle"] if "captions" in info else ["pth", "pickle"]
         else:
             members = ["safetensors"]
@@ -81,8 +88,10 @@ def _encoded_dtypes(files: Files) -> dict[str, str]:
     if "safetensors" in files:
         return {name: dtype_name(array) for name, array in load_tensors(files["safetensors"]).items()}
     pickles = {"text": "pickle", "more_texts": "more_texts.pickle"}
-    texts = {name: str(load_pickle(files[suffix]).dtype) for name, suffix in pickles.items() if suffix in files}
-    return {"latent": saved_dtype(files["pth"]), **texts}
+    texts = {name: load_pickle(files[suffix]) for name, suffix in pickles.items() if suffix in files}
+    if isinstance(texts["text"], dict):
+        texts["text"] = texts["text"]["prompt_embeds"]
+    return {"latent": saved_dtype(files["pth"])} | {name: str(text.dtype) for name, text in texts.items()}
 
 
 def _list_problems(found: Mapping[str, str], listed: Mapping[str, str]) -> Iterator[str]:
@@ -111,6 +120,8 @@ def _diffusion_problems(files: Files, row: Fields, manifest: Manifest) -> Iterat
     tokens = [len(text) for text in sample.texts]
     if tokens != row["caption_tokens"] or tokens[0] != row["num_tokens"]:
         yield f"its embeddings have {tokens} tokens, but the index says {row['caption_tokens']}."
+    if manifest.layout == "bridge" and files["pickle"] != bridge_pickle(sample.texts[0], read_more_tensors(files)):
+        yield "its .pickle is not its first caption's tensors in the form that Megatron-Bridge reads."
 
 
 def _picture_problems(files: Files, row: Fields) -> Iterator[str]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from mm_assets.shards.pickles import dump_bfloat16, dump_halves, load_bfloat16, load_pickle
+from mm_assets.shards.pickles import dump_bfloat16, dump_halves, dump_torch_halves, load_bfloat16, load_pickle
 from mm_assets.shards.sample import Sample
 from mm_assets.shards.tensors import (
     BFLOAT16,
@@ -27,8 +27,9 @@ MAX_MAGNITUDE = 1e3
 ENCODED = ("latent", "text", "more_texts")
 # The member with all other tensors.
 MORE_TENSORS = "more_tensors.safetensors"
+POOLED = "pooled_prompt_embeds"
 # What a pipeline's `encode_prompt` gives beside the states. Each is `[N, ...]`, for a sample's N captions.
-PROMPT_TENSORS = ("pooled_prompt_embeds", "prompt_attention_mask", "prompt_embeds_mask")
+PROMPT_TENSORS = (POOLED, "prompt_attention_mask", "prompt_embeds_mask")
 LOG_VARIANCE = "latent_log_variance"
 _NOT_MEDIA = ("json", "txt", "pth", "pickle", "safetensors")
 
@@ -36,20 +37,37 @@ Bits = NDArray[np.uint16]
 Tensors = Mapping[str, NDArray[Any]]
 
 
-def _nemo_members(encoded: Tensors) -> dict[str, bytes]:
+def _nemo_members(encoded: Tensors, more: Tensors) -> dict[str, bytes]:
     latent, text = encoded["latent"].view(np.uint16), encoded["text"]
     members = {"pth": dump_bfloat16(latent), "pickle": dump_halves(text if latent.shape[1] == 1 else text[None])}
-    return members | ({"more_texts.pickle": dump_halves(encoded["more_texts"])} if "more_texts" in encoded else {})
+    return members | _more_texts_member(encoded)
 
 
-def _plain_members(encoded: Tensors) -> dict[str, bytes]:
+def _bridge_members(encoded: Tensors, more: Tensors) -> dict[str, bytes]:
+    """A sample with a pooled embedding is FLUX's, whose latent has no time axis. Any other is Wan's."""
+    latent = encoded["latent"].view(np.uint16)
+    pth = dump_bfloat16(latent.squeeze(1) if POOLED in more else latent)
+    return {"pth": pth, "pickle": bridge_pickle(encoded["text"], more)} | _more_texts_member(encoded)
+
+
+def bridge_pickle(text: NDArray[Any], more: Tensors) -> bytes:
+    """The first caption as Megatron-Bridge takes it. The pooled embeddings of all captions stay in `more` too."""
+    return dump_torch_halves({"prompt_embeds": text, POOLED: more[POOLED][0]} if POOLED in more else text)
+
+
+def _more_texts_member(encoded: Tensors) -> dict[str, bytes]:
+    return {"more_texts.pickle": dump_halves(encoded["more_texts"])} if "more_texts" in encoded else {}
+
+
+def _plain_members(encoded: Tensors, more: Tensors) -> dict[str, bytes]:
     return {"safetensors": dump_tensors(encoded)}
 
 
 # Each layout's members for the encoded tensors, and the dots between a sample's name and a suffix.
-_LAYOUTS: dict[str, tuple[Callable[[Tensors], dict[str, bytes]], str]] = {
+_LAYOUTS: dict[str, tuple[Callable[[Tensors, Tensors], dict[str, bytes]], str]] = {
     "nemo": (_nemo_members, ".."),
     "plain": (_plain_members, "."),
+    "bridge": (_bridge_members, "."),
 }
 
 
@@ -58,7 +76,8 @@ def sample_members(sample: Sample, info: bytes, layout: str) -> dict[str, bytes]
     encoded_members, dots = _LAYOUTS[layout]
     members, more = dict(sample.files), dict(sample.tensors)
     if "latent" in more and more["latent"].dtype == BFLOAT16:
-        members |= encoded_members({name: more.pop(name) for name in ENCODED if name in more})
+        encoded = {name: more.pop(name) for name in ENCODED if name in more}
+        members |= encoded_members(encoded, more)
     if more:
         # With the widest types first, every tensor is aligned.
         members[MORE_TENSORS] = dump_tensors(dict(sorted(more.items(), key=lambda item: (-item[1].itemsize, item[0]))))
@@ -104,7 +123,7 @@ class NotDiffusion(ValueError):
 
 
 def read_diffusion(files: Mapping[str, bytes]) -> DiffusionSample:
-    """Decode either layout, or what NeMo's own script writes. `files` is by suffix, without leading dots."""
+    """Decode any layout, or what NeMo's own script writes. `files` is by suffix, without leading dots."""
     if "pth" in files and "pickle" in files:
         text, latent = load_pickle(files["pickle"]), load_bfloat16(files["pth"])
         more = load_pickle(files["more_texts.pickle"]) if "more_texts.pickle" in files else None
@@ -118,6 +137,9 @@ def read_diffusion(files: Mapping[str, bytes]) -> DiffusionSample:
     else:
         raise NotDiffusion(f"it has no latent and text embedding, only {', '.join(sorted(files))}")
     info = json.loads(files.get("json", b"{}"))
+    # FLUX in layout `bridge`. Others' samples of that form would lose their pooled embedding here.
+    if isinstance(text, dict) and latent.ndim == 3 and "num_tokens" in info:
+        latent, text = latent[:, None], text.get("prompt_embeds")
     # NeMo's script keeps the encoder's batch axis.
     latent = latent[0] if latent.ndim == 5 and len(latent) == 1 else latent
     if latent.ndim != 4 or not latent.size:

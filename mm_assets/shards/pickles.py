@@ -16,16 +16,37 @@ from numpy.typing import NDArray
 
 # The opcodes that numpy 1.x writes around an fp16 array's shape and bytes. numpy 2 would name `numpy._core`, which
 # numpy 1 lacks, while both load this.
-_BEFORE_SHAPE = b"\x80\x04cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85C\x01b\x87R(K\x01("
+_BEFORE_SHAPE = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85C\x01b\x87R(K\x01("
 _BEFORE_BYTES = (
     b"tcnumpy\ndtype\n\x8c\x02f2\x89\x88\x87R(K\x03\x8c\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89B"
 )
-_AFTER_BYTES = b"tb."
+_AFTER_BYTES = b"tb"
+_PROTOCOL = b"\x80\x04"
 _NOT_WHOLE = (zipfile.BadZipFile, pickle.UnpicklingError, LookupError, TypeError, ValueError)
 
 
 def dump_halves(array: NDArray[Any]) -> bytes:
     """A protocol 4 pickle of an fp16 array."""
+    return _PROTOCOL + _array_opcodes(array) + pickle.STOP
+
+
+def dump_torch_halves(value: NDArray[Any] | Mapping[str, NDArray[Any]]) -> bytes:
+    """A protocol 4 pickle that loads as an fp16 torch tensor, or as a dict of them.
+
+    Torch's own pickle of a tensor holds the address of its storage, so it is never the same bytes twice. This one
+    calls `torch.from_numpy` on an array, and `load_pickle` gives that array without importing torch.
+    """
+    if not isinstance(value, Mapping):
+        return _PROTOCOL + _tensor_opcodes(value) + pickle.STOP
+    items = (pickle.UNICODE + f"{name}\n".encode() + _tensor_opcodes(array) for name, array in value.items())
+    return b"".join((_PROTOCOL, pickle.MARK, *items, pickle.DICT, pickle.STOP))
+
+
+def _tensor_opcodes(array: NDArray[Any]) -> bytes:
+    return b"".join((pickle.GLOBAL, b"torch\nfrom_numpy\n", _array_opcodes(array), pickle.TUPLE1, pickle.REDUCE))
+
+
+def _array_opcodes(array: NDArray[Any]) -> bytes:
     shape = b"".join(pickle.BININT + struct.pack("<i", side) for side in array.shape)
     data = array.astype("<f2", copy=False).tobytes()
     return b"".join((_BEFORE_SHAPE, shape, _BEFORE_BYTES, struct.pack("<I", len(data)), data, _AFTER_BYTES))
@@ -170,6 +191,7 @@ _DATA: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray.scalar": lambda dtype, data: _from_buffer(data, dtype, (), "C")[()],
     "numpy.core.numeric._frombuffer": _from_buffer,
     "torch._utils._rebuild_tensor_v2": _rebuild_tensor,
+    "torch.from_numpy": lambda array: array,
     # Torch's own function of this name is an unrestricted `torch.load`.
     "torch.storage._load_from_bytes": load_torch,
 }
