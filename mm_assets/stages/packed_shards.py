@@ -21,11 +21,13 @@ from mm_assets.shards.tar import sample_files
 from mm_assets.shards.writing import count_samples, write_shard
 from mm_assets.sources.columns import cast
 from mm_assets.stages.captions import caption_table
+from mm_assets.stages.conditions import ClipTensor
 from mm_assets.stages.video_latents import VideoLatents
 from mm_assets.storage import Storage
 
 _VERSION = 1
 _TAR_BYTES = 5000
+_BRIDGE_TOKENS = 512
 _LARGEST_SHOWN = 4 * 1024**2
 
 
@@ -81,6 +83,16 @@ class PackedShards(Stage):
                     f"{receipt.shard} does not read back whole. Materialize its {self.name} with `force: true`."
                 )
         return Contribution()
+
+    def plan_warnings(self, plan: Plan) -> Iterator[str]:
+        if self.recipe.stored_layout != "bridge":
+            return
+        if unread := [f"`{stage.name}`" for stage in self._earlier if isinstance(stage, ClipTensor)]:
+            yield f"Megatron-Bridge trains without {', '.join(unread)}. Train with diffusion_loader to use them."
+        if self.recipe.text_encoder.max_tokens > _BRIDGE_TOKENS:
+            yield f"Megatron-Bridge cuts embeddings at {_BRIDGE_TOKENS} tokens. Remove text_encoder.max_tokens."
+        if not (vae := plan.identity(VideoLatents.role)).details["normalized"]:
+            yield f"Megatron-Bridge takes scaled latents, and those of {vae.model} are not. Remove video_encoder.model."
 
 
 def _blank(row: Row, plan: Plan) -> Sample:
