@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mm_assets.errors import MMAssetsError
+    from mm_assets.exporting.folder import ExportResult, export
     from mm_assets.items import Item, Reject
     from mm_assets.orchestration.building import build
     from mm_assets.orchestration.factory import build_definitions
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BuildResult",
     "ComputeResource",
+    "ExportResult",
     "Item",
     "MMAssetsError",
     "Recipe",
@@ -26,6 +28,7 @@ __all__ = [
     "VideoEncoderResource",
     "build",
     "build_definitions",
+    "export",
     "load_recipe",
     "status",
 ]
@@ -34,6 +37,7 @@ __all__ = [
 _MODULES = {
     "BuildResult": "report.summary",
     "ComputeResource": "orchestration.resources",
+    "ExportResult": "exporting.folder",
     "Item": "items",
     "MMAssetsError": "errors",
     "Recipe": "recipe",
@@ -42,6 +46,7 @@ _MODULES = {
     "VideoEncoderResource": "orchestration.resources",
     "build": "orchestration.building",
     "build_definitions": "orchestration.factory",
+    "export": "exporting.folder",
     "load_recipe": "recipe",
     "status": "planning.status",
 }

@@ -33,6 +33,11 @@ class TaskName(StrEnum):
     conversation = "conversation"
 
 
+class TrainerName(StrEnum):
+    automodel = "automodel"
+    fastvideo = "fastvideo"
+
+
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe's YAML file.")]
 DatasetPath = Annotated[str, typer.Argument(metavar="DATASET", help="An output, its current, or its versions/N.")]
@@ -79,6 +84,9 @@ def init(
     source: Annotated[str, typer.Argument(help="A table, a glob, a folder or a URL.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")] = Path("recipe.yaml"),
     task: Annotated[TaskName | None, typer.Option(help="By default conversation or diffusion, as fits.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="PIPELINE", help="The diffusers pipeline to train: a hub name or a folder.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it is there.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -86,7 +94,7 @@ def init(
     with command(as_json) as show:
         from mm_assets.starters.init import write_recipe
 
-        written = write_recipe(source, output, task.value if task else None, force)
+        written = write_recipe(source, output, task.value if task else None, force, model)
         show({"recipe": str(output), "rows": written.guess.rows, **written.recipe.public()}, texts.init_text(written))
 
 
@@ -166,6 +174,22 @@ def verify(dataset: DatasetPath, as_json: Json = False) -> None:
 
 app.command("show")(show_dataset)
 app.command("diff")(diff_versions)
+
+
+@app.command()
+def export(
+    dataset: DatasetPath,
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    trainer: Annotated[TrainerName, typer.Option("--for", help="The trainer that is to read it.")],
+    split: Annotated[str, typer.Option(help="Each split needs a folder of its own.")] = "train",
+    as_json: Json = False,
+) -> None:
+    """Write a version for a trainer that reads no tars. Encodes nothing."""
+    with command(as_json, interrupted="Nothing was exported.") as show:
+        from mm_assets.exporting.folder import export as export_split
+
+        result = export_split(dataset, folder, trainer.value, split=split)
+        show(dataclasses.asdict(result), texts.export_text(result))
 
 
 @app.command()

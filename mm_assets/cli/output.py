@@ -19,6 +19,7 @@ from mm_assets.urls import without_secrets
 
 _CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _INTERRUPTED = 130
+_WORK_IS_KEPT = "Finished work is kept: run the command again to go on."
 
 Printer = Callable[[Mapping[str, Any], str], None]
 """Takes a result as data and as text, and prints the one that was asked for."""
@@ -47,13 +48,13 @@ def _result_stream() -> Iterator[TextIO]:
 
 
 @contextmanager
-def command(as_json: bool = False) -> Iterator[Printer]:
+def command(as_json: bool = False, interrupted: str = _WORK_IS_KEPT) -> Iterator[Printer]:
     """Turn errors into a message and an exit status, and keep the prints of hooks and libraries out of the result."""
     with _result_stream() as stdout:
-        yield from _explaining_errors(as_json, stdout)
+        yield from _explaining_errors(as_json, stdout, interrupted)
 
 
-def _explaining_errors(as_json: bool, stdout: TextIO) -> Iterator[Printer]:
+def _explaining_errors(as_json: bool, stdout: TextIO, interrupted: str) -> Iterator[Printer]:
     def show(data: Mapping[str, Any], text: str) -> None:
         print(json.dumps(data, default=str) if as_json else printable(text), file=stdout, flush=True)
 
@@ -69,7 +70,7 @@ def _explaining_errors(as_json: bool, stdout: TextIO) -> Iterator[Printer]:
     except MMAssetsError as error:
         raise fail(str(error), error.exit_status) from None
     except KeyboardInterrupt:
-        raise fail("Interrupted. Finished work is kept: run the command again to go on.", _INTERRUPTED) from None
+        raise fail(f"Interrupted. {interrupted}", _INTERRUPTED) from None
     except Exception as error:
         if explained := _explained(error):
             raise fail(explained, BuildError.exit_status) from None

@@ -9,6 +9,7 @@ from mm_assets.words import counted, readable_size, some
 
 if TYPE_CHECKING:
     from mm_assets.compute.ranks import RankResult
+    from mm_assets.exporting.folder import ExportResult
     from mm_assets.planning.status import Status
     from mm_assets.publishing.forgetting import Erased
     from mm_assets.report.summary import BuildResult
@@ -107,6 +108,18 @@ def verify_text(found: Verification) -> str:
     heading = f"{found.path} is faulty: {counted(len(found.problems), 'problem')}."
     advice = "Remove the damaged files; `mm-assets build` then writes them again, and encodes what only they held."
     return "\n".join([heading, *shown, advice])
+
+
+def export_text(result: ExportResult) -> str:
+    lines = [
+        f"Wrote {counted(result.samples, 'sample')} of version {result.version}, split {result.split}, "
+        f"with {result.latents} latents for {result.trainer}: {result.path}",
+        *(
+            f"Not written: {counted(count, 'sample')} of {name}. Export them to another folder with --split {name}."
+            for name, count in result.other_splits.items()
+        ),
+    ]
+    return "\n".join([*lines, *_warning_lines(result.warnings)])
 
 
 def forget_text(erased: Erased) -> str:

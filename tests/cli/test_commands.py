@@ -109,3 +109,13 @@ def test_on_a_terminal_a_failing_build_shows_bars_then_its_reason_and_ends_with_
     assert re.search(r"raw_parquet +━+ 5/5 rows, [\d.,]+ rows/s", text)
     assert "max_rejected" in text and "Traceback" not in text
     assert not (tmp_path / "out/current").exists()
+
+
+def test_init_writes_a_recipe_for_the_pipeline_that_model_names(tmp_path):
+    from tests.pipelines import tiny_pipeline
+
+    write_pictures(tmp_path)
+    model = str(tiny_pipeline("wan", real_t5=False))
+    written = run(tmp_path, "init", "rows.csv", "--model", model, "--json").json()
+    assert (written["model"], written["media"]["size"]) == (model, [832, 480])
+    assert run(tmp_path, "plan", "recipe.yaml", "--json").json()["media_to_encode"] == 4

@@ -1,0 +1,1 @@
+"""A version, written again for a trainer that reads no tars."""
