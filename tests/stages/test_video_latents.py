@@ -3,12 +3,12 @@
 from mm_assets.cli.texts import build_text
 from mm_assets.encoders.devices import Resident
 from mm_assets.encoders.models import CustomVideoModel
+from mm_assets.engine import clips
 from mm_assets.engine.parts import Part
 from mm_assets.engine.receipts import read_receipt
 from mm_assets.engine.running import output_of
 from mm_assets.recipe.model import VideoEncoderSettings
 from mm_assets.report.previews import Previewer
-from mm_assets.stages import video_latents
 from tests.compute.watched import SETTINGS, Letters
 from tests.projects import Project, picture
 from tests.stages.networks import Cramped, Pooling
@@ -62,7 +62,7 @@ def test_a_batch_is_under_way_before_the_last_is_written_and_the_part_is_the_sam
     assert network.batches == [2, 2, 1, 1] and begun == [1, 1, 3, 3, 4, 4]
     ahead, metas = stored(project)
 
-    monkeypatch.setattr(video_latents, "works_ahead", lambda encoder: False)
+    monkeypatch.setattr(clips, "works_ahead", lambda encoder: False)
     project.set(output="one by one")
     project.build(models_with(network, 2))
     assert stored(project)[1] == metas and stored(project)[0].files["part"].sha256 == ahead.files["part"].sha256
