@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
+import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -33,17 +37,38 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+class Weights(dict[str, Tensor]):
+    """Tensors by name. Asking for one that the checkpoint lacks is an error that names it."""
+
+    def __missing__(self, name: str) -> Tensor:
+        raise ValueError(f"its weights lack {name}")
+
+
 def read_weights(files: Sequence[Path]) -> dict[str, Tensor]:
     """The encoder's tensors, mapped from their files where the format allows."""
-    weights: dict[str, Tensor] = {}
+    weights = Weights()
     for file in files:
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as tensors:
                 weights |= {name: tensors.get_tensor(name) for name in filter(is_encoder_weight, tensors.keys())}
         elif file.suffix == ".bin":
-            state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-            weights |= {name: tensor for name, tensor in state.items() if is_encoder_weight(name)}
+            weights |= _read_pickled(file)
     return weights
+
+
+def _read_pickled(file: Path) -> dict[str, Tensor]:
+    # torch's old format is read whole, with its decoder: 45 GB for t5-11b. The processes of a machine take turns.
+    can_map, turn = zipfile.is_zipfile(file), Path(tempfile.gettempdir()) / f"mm-assets-weights-{os.getuid()}.lock"
+    with nullcontext() if can_map else FileLock(turn):
+        return {
+            name: tensor
+            for name, tensor in torch.load(file, map_location="cpu", weights_only=True, mmap=can_map).items()
+            if is_encoder_weight(name)
+        }
+
+
+def has_usual_names(weights: Mapping[str, Tensor]) -> bool:
+    return any(name.startswith("encoder.block.") for name in weights)
 
 
 def is_covered(config: Mapping[str, Any]) -> bool:
@@ -82,7 +107,8 @@ class Block(nn.Module):
         self.gate = _frozen(weights[f"{dense}DenseReluDense.wi_1.weight"], dtype) if gated else None
         down = weights[f"{dense}DenseReluDense.wo.weight"].T
         self.sparse = activation == "relu" and dtype == torch.float32
-        self.down = _frozen(down.contiguous() if self.sparse else down, dtype)
+        # This product outgrows fp16 in trained models, so transformers keeps it in fp32 too.
+        self.down = _frozen(down.contiguous() if self.sparse else down, torch.float32 if dtype == torch.half else dtype)
 
     def forward(self, states: Tensor, runs: Sequence[tuple[int, int]], buckets: Tensor) -> None:
         """Update `states` `[N, D]`. Each run is (texts, their length); `buckets` is `[L, L]` for the longest."""
@@ -103,12 +129,11 @@ class Block(nn.Module):
         hidden = self.activation(F.linear(normed, self.up))
         if self.gate is not None:
             hidden *= F.linear(normed, self.gate)
+        hidden = hidden.to(self.down.dtype)
         states += _sparse_product(hidden, self.down) if self.sparse and hidden.is_cpu else hidden @ self.down
 
 
 class T5Encoder(nn.Module):
-    """Raises KeyError if the weights are not named as transformers names them."""
-
     def __init__(self, weights: Mapping[str, Tensor], config: Mapping[str, Any], dtype: torch.dtype) -> None:
         super().__init__()
         self.config = config

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +36,8 @@ _TRIAL_CAPTION = (
 )
 
 Network = Resident[torch.nn.Module]
+Maker = Callable[[torch.dtype], torch.nn.Module]
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,8 @@ def load_text_encoder(model: Part, tokenizer: Part, settings: TextEncoderSetting
             "Set text_encoder.tokenizer to the model's own."
         )
     with reading(settings.model):
-        return BatchedTextEncoder(vocabulary, _networks(model), settings, device, _token_bytes(model, settings))
+        read = functools.partial(_read_network, model)
+        return BatchedTextEncoder(vocabulary, read, settings, device, _token_bytes(model, settings))
 
 
 def load_tokenizer(part: Part, max_tokens: int) -> Tokenizer:
@@ -78,22 +82,19 @@ def load_tokenizer(part: Part, max_tokens: int) -> Tokenizer:
     return tokenizer
 
 
-def _networks(model: Part) -> Callable[[torch.dtype], torch.nn.Module]:
+def _read_network(model: Part) -> Maker:
+    """Read the model's files. The result holds their weights, and makes the network in any dtype from them."""
     files = [model.repository.path(file) for file in model.files]
-
-    def make(dtype: torch.dtype) -> torch.nn.Module:
-        if t5.is_covered(model.config):
-            try:
-                return t5.T5Encoder(t5.read_weights(files), model.config, dtype)
-            except KeyError:
-                pass
-        if model.files[1].endswith(".index.json"):
-            # transformers opens the decoder's shards too.
-            for shard in sorted(set(model.repository.read_json(model.files[1])["weight_map"].values())):
-                model.repository.path(model.file(shard))
-        return t5.TransformersEncoder(files[0].parent, model.config, dtype)
-
-    return make
+    is_covered = t5.is_covered(model.config)
+    if is_covered and t5.has_usual_names(weights := t5.read_weights(files)):
+        return functools.partial(t5.T5Encoder, weights, model.config)
+    unusual = "names for its tensors" if is_covered else "activations or quantized weights"
+    _log.warning("%s has unusual %s, so transformers runs it, which is slower.", model.repository.name, unusual)
+    if model.files[1].endswith(".index.json"):
+        # transformers opens the decoder's shards too.
+        for shard in sorted(set(model.repository.read_json(model.files[1])["weight_map"].values())):
+            model.repository.path(model.file(shard))
+    return functools.partial(t5.TransformersEncoder, files[0].parent, model.config)
 
 
 def _token_bytes(model: Part, settings: TextEncoderSettings) -> int:
@@ -107,13 +108,14 @@ class BatchedTextEncoder:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        make: Callable[[torch.dtype], torch.nn.Module],
+        read: Callable[[], Maker],
         settings: TextEncoderSettings,
         device: torch.device,
         token_bytes: int,
     ) -> None:
-        self._tokenizer, self._make, self._settings, self._token_bytes = tokenizer, make, settings, token_bytes
-        self.device = device
+        self._tokenizer, self._read, self._settings, self._token_bytes = tokenizer, read, settings, token_bytes
+        # `make` is not kept, since t5-11b's weights would take 19 GB of the host in every worker.
+        self.device, make = device, read()
         on_trial = settings.precision == "auto" and device != CPU and devices.has_native_bf16(device)
         self.dtype = torch.bfloat16 if on_trial else devices.DTYPES.get(settings.precision, torch.float32)
         self._network: Network = Resident(make(self.dtype), device)
@@ -181,7 +183,7 @@ class BatchedTextEncoder:
     @functools.cached_property
     def _exact(self) -> Network:
         # On the host: a model that was worth halving may not fit on its device a second time, at twice the size.
-        return self._network if self.dtype == torch.float32 else Resident(self._make(torch.float32), CPU)
+        return self._network if self.dtype == torch.float32 else Resident(self._read()(torch.float32), CPU)
 
     def _retry(self, tokens: Tokens) -> Embedding | BadSample:
         states = _run(self._exact, [tokens]).cpu()

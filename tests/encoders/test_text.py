@@ -1,10 +1,14 @@
 import os
 import shutil
+import tempfile
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from filelock import FileLock
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
@@ -90,10 +94,17 @@ def test_each_family_and_format_takes_the_lean_path(tmp_path, batches, options):
     assert batches
 
 
-def test_an_unusual_checkpoint_goes_through_transformers(tmp_path, batches):
+def test_an_unusual_activation_goes_through_transformers_with_a_warning(tmp_path, batches, caplog):
     folder = models.save_t5(tmp_path / "model", feed_forward_proj="mish")
     assert_as_transformers(loaded(text_model(tmp_path, "model")), folder)
-    assert not batches
+    assert not batches and "unusual activations or quantized weights, so transformers runs it" in caplog.text
+
+
+def test_unusual_names_go_through_transformers_with_a_warning(zoo, tmp_path, batches, caplog):
+    weights = {f"transformer.{name}": value for name, value in load_file(zoo / "t5" / "model.safetensors").items()}
+    save_file(weights, scaled(zoo, tmp_path, {}) / "t5" / "model.safetensors", metadata={"format": "pt"})
+    assert_as_transformers(loaded(text_model(tmp_path, "t5")), zoo / "t5")
+    assert not batches and "unusual names for its tensors, so transformers runs it" in caplog.text
 
 
 def test_a_tokenizer_with_only_a_sentencepiece_file_gives_the_same_tokens(tmp_path):
@@ -193,6 +204,15 @@ def test_an_overflow_in_half_precision_is_retried_with_the_fp32_weights(zoo, tmp
     assert_as_transformers(loaded(text_model(tmp_path, "t5", precision="fp16")), tmp_path / "t5")
 
 
+def test_in_fp16_the_last_product_of_a_block_is_in_fp32_and_needs_no_retry(zoo, tmp_path, batches):
+    scaled(zoo, tmp_path, {"encoder.block.1.layer.1.DenseReluDense.wo.weight": 1e6})
+    [found] = in_order(loaded(text_model(tmp_path, "t5", precision="fp16")), ["a red cat"])
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "t5")("a red cat", return_tensors="pt")
+    with torch.no_grad():
+        expected = transformers.T5EncoderModel.from_pretrained(tmp_path / "t5")(**tokens).last_hidden_state[0]
+    assert len(batches) == 1 and relative_error(found.states.astype("f4"), expected) < 0.005
+
+
 def test_bf16_keeps_every_token_of_a_long_caption_near_fp32(tmp_path):
     rough, fine = (
         in_order(loaded(text_model(tmp_path, "google-t5/t5-small", precision=name)), [text._TRIAL_CAPTION])[0].states
@@ -211,6 +231,43 @@ def test_on_an_accelerator_auto_takes_bf16_only_if_a_trial_is_accurate(zoo, tmp_
     assert loaded(text_model(scaled(zoo, tmp_path, {}), "t5")).dtype == dtype
 
 
+def in_the_old_format(folder):
+    """As t5-11b is published: one file with the decoder in it, which cannot be mapped."""
+    file = models.save_t5(folder, weights="bin", whole=True) / "pytorch_model.bin"
+    torch.save(torch.load(file), file, _use_new_zipfile_serialization=False)
+
+
+def test_a_file_in_the_old_format_is_read_once_for_a_trial_and_then_let_go(tmp_path, monkeypatch):
+    in_the_old_format(tmp_path / "model")
+    monkeypatch.setattr(devices, "choose_device", lambda name: torch.device("cpu:0"))
+    monkeypatch.setattr(devices, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(text, "_LEAST_COSINE", 0.9)
+    readings, load = [], torch.load
+
+    def noted(*given, **options):
+        state = load(*given, **options)
+        readings.append([weakref.ref(tensor) for name, tensor in state.items() if "SelfAttention.q" in name])
+        return state
+
+    monkeypatch.setattr(torch, "load", noted)
+    encoder = loaded(text_model(tmp_path, "model"))
+    assert encoder.dtype == torch.bfloat16 and in_order(encoder, ["a cat"])[0].states.shape == (3, 32)
+    [queries] = readings
+    assert [tensor() for tensor in queries] == [None] * 4
+
+
+def test_a_file_in_the_old_format_waits_while_another_process_reads_one(tmp_path, monkeypatch):
+    in_the_old_format(tmp_path / "model")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    loaded(text_model(tmp_path, "model", batch_size=1))
+    [lock] = tmp_path.glob("*.lock")
+    with ThreadPoolExecutor() as pool:
+        with FileLock(lock):
+            loading = pool.submit(loaded, text_model(tmp_path, "model"))
+            assert not wait([loading], timeout=0.5).done
+        assert_as_transformers(loading.result(), tmp_path / "model")
+
+
 def test_weights_that_hold_code_are_not_run(tmp_path):
     class Code:
         def __reduce__(self):
@@ -223,7 +280,8 @@ def test_weights_that_hold_code_are_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_missing_tensors_are_an_error_and_never_random(zoo, tmp_path):
+def test_missing_tensors_are_an_error_and_never_random(zoo, tmp_path, monkeypatch):
+    monkeypatch.delattr(t5, "TransformersEncoder")
     weights = load_file(zoo / "t5" / "model.safetensors")
     del weights["encoder.block.1.layer.0.SelfAttention.q.weight"]
     save_file(weights, scaled(zoo, tmp_path, {}) / "t5" / "model.safetensors", metadata={"format": "pt"})
