@@ -28,8 +28,11 @@ class Architecture:
     posterior: bool = True
     tiles_in_time: bool = False
     tiles_in_space: bool = True
+    """Not where group norms take their statistics from the whole frame, since tiles would give another latent."""
     attention_items: int = 0
     """How many items each cell of a latent frame adds to the batch of an attention over time."""
+    may_take_bf16: bool = True
+    """Whether `precision: auto` tries bf16. Not where diffusers loads the VAE in fp32 beside a bf16 transformer."""
     scales_by_default: Callable[[Config], bool] = lambda config: True
 
 
@@ -79,7 +82,6 @@ ARCHITECTURES = {
         working_values=lambda c, frames, pixels: 8 * c["block_out_channels"][0] + 8 * frames,
         takes="pictures",
         tiles_in_time=True,
-        # Its group norms take their statistics from the whole frame, so tiles would give another latent.
         tiles_in_space=False,
     ),
     "AutoencoderDC": Architecture(
@@ -100,6 +102,7 @@ ARCHITECTURES = {
         statistics=_times_factor,
         # It goes through a clip in runs of 8 to 13 frames, and each convolution keeps two of the past.
         working_values=lambda c, frames, pixels: c["block_out_channels"][0] * (6 * min(frames, 13) + 50) + 8 * frames,
+        tiles_in_space=False,
     ),
     "AutoencoderKLCosmos": Architecture(
         {**_RATIOS, "temporal_compression_ratio": 8},
@@ -122,6 +125,7 @@ ARCHITECTURES = {
             + 8 * frames
             + 4 * min((frames + 3) // 4, 5) ** 2 * pixels / c["spatial_compression_ratio"] ** 4
         ),
+        tiles_in_space=False,
     ),
     "AutoencoderKLLTXVideo": Architecture(
         {
@@ -153,6 +157,7 @@ ARCHITECTURES = {
         ),
         statistics=lambda c: _times_factor(c, **(_stated(c) or {})),
         working_values=lambda c, frames, pixels: 8 * c["encoder_block_out_channels"][0] * (frames + 2),
+        tiles_in_space=False,
         attention_items=16,
     ),
     "AutoencoderKLQwenImage": Architecture(
@@ -169,6 +174,7 @@ ARCHITECTURES = {
         statistics=_stated,
         # It goes through a clip four frames at a time, exactly, and each convolution keeps two of the past.
         working_values=lambda c, frames, pixels: c["base_dim"] * (8 if frames == 1 else 56) + 8 * frames,
+        may_take_bf16=False,
     ),
 }
 

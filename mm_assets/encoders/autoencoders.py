@@ -26,7 +26,7 @@ def load_autoencoder(part: Part, identity: Identity, settings: VideoEncoderSetti
         with reading(settings.model):
             return Autoencoder(_read(part), part.config, dtype, settings.log_variance)
 
-    encoder = BatchedVideoEncoder(make, settings)
+    encoder = BatchedVideoEncoder(make, settings, bf16_on_trial=describe(part.config)[0].may_take_bf16)
     encoder.statistics = stored_statistics(identity.details, encoder.grid.channels, encoder.statistics)
     return encoder
 

@@ -102,8 +102,8 @@ def require_tested_pipeline(model: str, index: dict[str, Any] | None) -> None:
         raise RecipeError(
             f"The T5 of {model} belongs to a {pipeline}, whose way of running T5 has not been tested. Many pipelines "
             "attend to padding, change the caption or add a second encoder, so the stored embeddings could be far "
-            "from what the model expects. Set text_encoder.model to a tested pipeline, such as Wan, Cosmos or Mochi "
-            "(docs/encoders.md lists them). If your trainer takes plain T5 states, name a T5 outside any pipeline."
+            "from what the model expects. Name the pipeline under the recipe's `model:` key (docs/models.md). "
+            "If your trainer takes plain T5 states, name a T5 outside any pipeline."
         )
 
 
@@ -129,7 +129,7 @@ def find_cosmos(repository: Repository, subfolder: str | None) -> tuple[Part, Gr
     encoder, config_file = (posixpath.join(subfolder, name) for name in ("encoder.jit", "config.json"))
     if not repository.has(encoder):
         return None
-    config = repository.read_json(config_file) if repository.has(config_file) else {}
+    config = _loose_config(repository, config_file) if repository.has(config_file) else {}
     part = Part(repository, subfolder, config, (encoder,))
     names = (str(config), subfolder, posixpath.basename(repository.name.rstrip("/")))
     match = next(filter(None, map(_COSMOS_NAME.search, names)), None)
@@ -138,6 +138,27 @@ def find_cosmos(repository: Repository, subfolder: str | None) -> tuple[Part, Gr
     if match[1] == "D":
         raise RecipeError(f"{repository.name} gives discrete tokens, not latents. Use a CV or CI tokenizer.")
     return part, Grid(spatial=int(match[3]), temporal=int(match[2] or 1), channels=16)
+
+
+def _loose_config(repository: Repository, file: str) -> dict[str, Any]:
+    """A Cosmos config.json is only searched for the model's name, so it need not be valid JSON."""
+    try:
+        return repository.read_json(file)
+    except RecipeError:
+        config = {"text": repository.path(file).read_text(errors="replace")}
+    if "json" in repository.memo:
+        # As `read_json` does for a hub model, so that the next build needs neither the network nor the file.
+        repository.memo["json"][file] = config
+    return config
+
+
+def cosmos_statistics(part: Part, grid: Grid | None) -> dict[str, str]:
+    """The files of statistics that a Cosmos tokenizer ships: its `statistics`, and perhaps `still_statistics`."""
+    clips, stills = "mean_std.pt", "image_mean_std.pt"
+    has_clips, has_stills = (part.repository.has(part.file(name)) for name in (clips, stills))
+    if has_stills and grid and grid.temporal == 1:
+        return {"statistics": stills}
+    return {"statistics": clips, **({"still_statistics": stills} if has_stills else {})} if has_clips else {}
 
 
 def find_autoencoder(repository: Repository, subfolder: str | None) -> Part:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -39,12 +40,18 @@ def load_cosmos(part: Part, identity: Identity, settings: VideoEncoderSettings) 
         return network
 
     encoder = BatchedVideoEncoder(make, settings)
-    if identity.details["normalized"]:
+    channels = encoder.grid.channels
+
+    def read(name: str) -> Statistics:
         with reading(settings.model):
-            file = part.repository.path(part.file("mean_std.pt"))
-            mean, std = (tensor.float().numpy() for tensor in torch.load(file, map_location="cpu", weights_only=True))
-        encoder.statistics = Statistics.of(mean, std, encoder.grid.channels)
-    encoder.statistics = stored_statistics(identity.details, encoder.grid.channels, encoder.statistics)
+            tables = torch.load(part.repository.path(part.file(name)), map_location="cpu", weights_only=True)
+            mean, std = (table.float().numpy() for table in tables)
+        return Statistics.of(mean, std, channels)
+
+    own = read(name) if (name := identity.details["statistics"]) else None
+    if own and (name := identity.details.get("still_statistics")):
+        own = replace(own, of_stills=read(name))
+    encoder.statistics = stored_statistics(identity.details, channels, own)
     return encoder
 
 
@@ -71,7 +78,10 @@ class CosmosNetwork(VideoNetwork):
 
     def working_values(self, shape: Shape) -> int:
         frames, height, width = shape
-        return 48 * (frames + 7) * height * width
+        _, steps, down, across = self.grid.latent_shape(*shape)
+        # NVIDIA's attention holds the scores between all cells of a latent frame, before and after their softmax.
+        scores = 2 * (1 if self._takes_pictures else steps) * (down * across) ** 2
+        return 48 * (frames + 7) * height * width + scores
 
     def _load(self, name: str) -> torch.nn.Module:
         file = self._part.repository.path(self._part.file(name))
@@ -92,8 +102,9 @@ class CosmosNetwork(VideoNetwork):
         clip = torch.zeros(1, 3, _PROBE_FRAMES, _PROBE_SIDE, _PROBE_SIDE, dtype=self.dtype, device=self._device)
         try:
             latent = _script(self.encoder, clip)
-        except (RuntimeError, torch.jit.Error):
-            with suppress(RuntimeError, torch.jit.Error):
+        except Exception:
+            # An operator that is given one axis too many may raise a RuntimeError, an IndexError or a ValueError.
+            with suppress(Exception):
                 _, channels, _, width = _script(self.encoder, clip[:, :, 0]).shape
                 return Grid(_PROBE_SIDE // width, 1, channels), True
             raise

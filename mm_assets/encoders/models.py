@@ -143,11 +143,7 @@ class VideoModel:
         repository = open_repository(name, settings.revision, self.folder, previous, "model")
         if cosmos := checkpoints.find_cosmos(repository, settings.subfolder):
             part, grid = cosmos
-            normalized = should_normalize(settings.normalize, name, available=repository.has(part.file("mean_std.pt")))
-            if normalized:
-                part = replace(part, files=(part.file("mean_std.pt"), *part.files))
-            inputs = {**part.version(), "normalized": normalized, "statistics": "mean_std.pt" if normalized else None}
-            identity = _identity("cosmos", settings, inputs | self._scale())
+            identity, part = self._cosmos(part, checkpoints.cosmos_statistics(part, grid))
         else:
             part = checkpoints.find_autoencoder(repository, settings.subfolder)
             architecture, config = describe(part.config)
@@ -159,6 +155,18 @@ class VideoModel:
                 Statistics.of(table["mean"], table["std"], grid.channels)
             identity = _identity("diffusers", settings, inputs | self._scale(), architecture=config["_class_name"])
         return replace(identity, grid=grid, memo={"model": repository.memo}), part
+
+    def _cosmos(self, encoder: Part, statistics: dict[str, str]) -> tuple[Identity, Part]:
+        normalized = should_normalize(self.settings.normalize, self.settings.model, available=bool(statistics))
+        files = statistics if normalized else {}
+        part = replace(encoder, files=(*map(encoder.file, files.values()), *encoder.files))
+        inputs = {**part.version(), "normalized": normalized, "statistics": None, **files, **self._scale()}
+        identity = _identity("cosmos", self.settings, inputs)
+        if "still_statistics" in files:
+            # The statistics of stills do not shape a clip, so clips keep the fingerprint that they have without them.
+            of_clips, _ = self._cosmos(encoder, {"statistics": files["statistics"]})
+            identity = replace(identity, details=identity.details | {"fingerprint_of_clips": of_clips.fingerprint})
+        return identity, part
 
     def _scale(self) -> dict[str, float]:
         """What `scale` adds to the identity."""

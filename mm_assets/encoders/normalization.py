@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -24,6 +24,8 @@ class Statistics:
 
     mean: NDArray[np.float32]
     std: NDArray[np.float32]
+    of_stills: Statistics | None = None
+    """For latents of one frame, if the model scales those in another way."""
 
     @classmethod
     def of(cls, mean: ArrayLike, std: ArrayLike, channels: int) -> Statistics:
@@ -34,6 +36,10 @@ class Statistics:
                 f"deviations for its {channels} channels. Set video_encoder.normalize to false."
             )
         return cls(means.reshape(channels, -1), stds.reshape(channels, -1))
+
+    def times(self, scale: float) -> Statistics:
+        """The statistics whose scaled latents are `scale` times these."""
+        return Statistics(self.mean, self.std / scale, self.of_stills and self.of_stills.times(scale))
 
     def apply(self, latent: NDArray[np.float32]) -> NDArray[np.float32]:
         """`[C, T, H, W]`"""
@@ -50,6 +56,8 @@ class Statistics:
         return latent * std + mean
 
     def _for_frames(self, frames: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        if frames == 1 and self.of_stills:
+            return self.of_stills._for_frames(1)
         # Frames beyond the table take its last column.
         columns = np.minimum(np.arange(frames), self.mean.shape[1] - 1)
         return self.mean[:, columns, None, None], self.std[:, columns, None, None]
@@ -74,8 +82,7 @@ def stored_statistics(details: Mapping[str, Any], channels: int, loaded: Statist
         )
     if table is None:
         return None if scale == 1 else Statistics.of([0] * channels, [1 / scale] * channels, channels)
-    own = loaded or Statistics.of(table["mean"], table["std"], channels)
-    return replace(own, std=own.std / scale)
+    return (loaded or Statistics.of(table["mean"], table["std"], channels)).times(scale)
 
 
 def raw_latent(details: Mapping[str, Any], latent: NDArray[np.float32]) -> NDArray[np.float32]:

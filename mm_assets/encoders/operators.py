@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -35,14 +36,28 @@ class Retargeted(PoolingInFp32):
     def __init__(self, like: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._dtype, self._device = like.dtype, like.device
+        self._errors: list[BaseException] = []
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
+        if error and self._errors:
+            # TorchScript turns whatever a dispatch mode raises, even out of memory, into an empty RuntimeError.
+            # The original is popped, since a reference from here would keep its frames' tensors alive in a cycle.
+            raise self._errors.pop() from None
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is torch.ops.aten._convolution.default and self._dtype == torch.float32:
             args = (*args[:-1], False)  # allow_tf32
-        named = {name: self._retarget(value) for name, value in (kwargs or {}).items()}
-        return super().__torch_dispatch__(func, types, tuple(map(self._retarget, args)), named)
+        try:
+            named = {name: self._retarget(value) for name, value in (kwargs or {}).items()}
+            return super().__torch_dispatch__(func, types, tuple(map(self._retarget, args)), named)
+        except BaseException as error:
+            self._errors = [error]
+            raise
 
     def _retarget(self, value: object) -> object:
         if value is torch.bfloat16:

@@ -30,7 +30,7 @@ _LARGEST_BATCH = 64
 _LARGEST_ATTENTION_BATCH = 65_535
 # A CPU gains from a batch only while the pictures are small, and loses once the activations are large.
 _CPU_PIXELS, _CPU_VALUES, _CPU_BATCH = 2**18, 2**27, 16
-# `auto` takes bf16 only if a trial picture's latent stays this near to fp32's, by relative error.
+# `auto` takes bf16 only if the latents of a trial picture and a trial clip stay this near to fp32's, by relative error.
 BF16_TOLERANCE = 0.03
 
 R = TypeVar("R")
@@ -83,9 +83,10 @@ class BatchedVideoEncoder:
         # The grid of what `encode` of the network gives.
         self._output = replace(self.grid, channels=self.grid.channels * (1 + self._network.module.gives_log_variance))
         if settings.precision == "auto" and bf16_on_trial and devices.has_native_bf16(device):
-            half, trial = Resident(make(torch.bfloat16), device), [_trial_picture(4 * self.grid.side_multiple)]
-            rough, fine = (_fetched(self._run(one, trial))[0, : self.grid.channels] for one in (half, self._network))
-            if np.linalg.norm(rough - fine) <= BF16_TOLERANCE * np.linalg.norm(fine):
+            half = Resident(make(torch.bfloat16), device)
+            # Stills and clips take different ways through a model.
+            trials = (_trial_clip(frames, 4 * self.grid.side_multiple) for frames in (1, self.grid.temporal + 1))
+            if all(self._is_near(half, clip) for clip in trials):
                 self._network = half
         self.dtype = self._network.module.dtype
 
@@ -136,6 +137,10 @@ class BatchedVideoEncoder:
         work = functools.partial(tiling.decode_in_tiles, self._run_decoder, values, self.grid)
         return self._in_tiles("decode", self._network, values.shape[1:], work)[0]
 
+    def _is_near(self, half: Resident[VideoNetwork], clip: Pixels) -> bool:
+        rough, fine = (_fetched(self._run(one, [clip]))[0, : self.grid.channels] for one in (half, self._network))
+        return bool(np.linalg.norm(rough - fine) <= BF16_TOLERANCE * np.linalg.norm(fine))
+
     @functools.cached_property
     def _exact(self) -> Resident[VideoNetwork]:
         return Resident(self._make(torch.float32), self._network.device)
@@ -184,7 +189,7 @@ class BatchedVideoEncoder:
             # Linux kills a process that outgrows the host's memory, so there the estimate has to decide beforehand.
             needed = _bytes(network, tiling.pixel_shape(tiling.extent(tile, whole), self.grid))
             worth_trying = network.device.type == "cuda" or needed <= host_memory() / 2 or smaller is None
-            result = devices.attempt(functools.partial(work, tile)) if worth_trying else Shortage("an estimate")
+            result = devices.attempt(functools.partial(work, tile)) if worth_trying else _foreseen(needed)
             if not isinstance(result, Shortage):
                 break
             if network.evict_others():
@@ -193,6 +198,12 @@ class BatchedVideoEncoder:
                 raise result.error(
                     f"Out of memory on {network.device}: cannot {job} even one sample of {frames} × {width}×{height}. "
                     "Lower media.short_side or media.frames, or use a larger device."
+                )
+            if job == "encode" and not self._settings.tiling:
+                raise result.error(
+                    f"A sample of {frames} × {width}×{height} does not fit in memory on {network.device}, and "
+                    "video_encoder.tiling is false. Lower media.short_side or media.frames, use a larger device, "
+                    "or allow tiling."
                 )
             tile = smaller
         if tile != first:
@@ -244,6 +255,10 @@ def host_memory() -> int:
     return min(limits)
 
 
+def _foreseen(needed: int) -> Shortage:
+    return Shortage(f"it would need about {needed / 1e9:.1f} GB, over half of the {host_memory() / 1e9:.1f} GB here.")
+
+
 def _fetched(latents: Tensor) -> Floats:
     return latents.cpu().float().numpy()
 
@@ -252,7 +267,8 @@ def _bytes(network: Resident[VideoNetwork], shape: Shape) -> int:
     return network.module.working_values(shape) * network.module.dtype.itemsize
 
 
-def _trial_picture(side: int) -> Frames:
-    """Rings that grow finer outwards, in shifting colours: flat areas, edges and texture."""
-    y, x, colour = np.meshgrid(np.linspace(0, 1, side), np.linspace(0, 1, side), np.arange(3), indexing="ij")
-    return np.asarray(127.5 + 110 * np.sin(20 * (x**2 + y**2) + 2 * colour * x), np.uint8)[None]
+def _trial_clip(frames: int, side: int) -> Frames:
+    """Moving rings that grow finer outwards, in shifting colours: flat areas, edges and texture."""
+    across = np.linspace(0, 1, side)
+    time, y, x, colour = np.meshgrid(np.arange(frames), across, across, np.arange(3), indexing="ij")
+    return np.asarray(127.5 + 110 * np.sin(20 * (x**2 + y**2) + 2 * colour * x + time / 2), np.uint8)

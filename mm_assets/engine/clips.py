@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from mm_assets.encoders.results import DeviceEncoder, Latent, Pixels, Shape, works_ahead
 from mm_assets.engine.lookup import Conditions, stamps
-from mm_assets.engine.parts import Entry, refusal
+from mm_assets.engine.parts import Entry, Slot, refusal
 from mm_assets.engine.recovery import PublishedSample
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import ShardRun
@@ -60,8 +60,14 @@ class Decoded:
         }
 
 
-def clip_settings(recipe: Recipe) -> tuple[object, object]:
-    return recipe.media.listed(*_MEDIA_KEYS), recipe.limits.listed(*LIMIT_KEYS)
+def clip_settings(recipe: Recipe) -> tuple[object, ...]:
+    whole = () if recipe.video_encoder.tiling else ("no tiling",)
+    return recipe.media.listed(*_MEDIA_KEYS), recipe.limits.listed(*LIMIT_KEYS), *whole
+
+
+def is_tiled_against(recipe: Recipe, slot: Slot) -> bool:
+    """Whether a stored result was encoded in tiles, which the recipe forbids."""
+    return "tiled" in slot.meta and not recipe.video_encoder.tiling
 
 
 def clip_conditions(recipe: Recipe) -> Conditions:

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from mm_assets.engine.catalog import Listing, read_listing
 from mm_assets.engine.documents import across
 from mm_assets.engine.parts import DamagedPart, Directory, Part, Slot
-from mm_assets.engine.plan import CacheIndex, read_array
+from mm_assets.engine.plan import CacheIndex, Plan, read_array
 from mm_assets.engine.receipts import Receipt, folder_of, read_receipt
 from mm_assets.engine.recovery import PublishedSample, Recovered, RecoveredPart
 from mm_assets.engine.versions import KeptFiles, kept_manifests
@@ -46,7 +46,7 @@ class Cached(Protocol):
     afterwards: Afterwards
 
     def conditions(self) -> Conditions: ...
-    def accepts(self, slot: Slot, is_foreign: bool) -> bool: ...
+    def accepts(self, slot: Slot, is_foreign: bool, plan: Plan) -> bool: ...
     def recover(self, sample: PublishedSample) -> Iterable[Recovered]: ...
 
 
@@ -193,6 +193,7 @@ def is_fault(slot: Slot) -> bool:
 
 def find_results(
     places: Places,
+    plan: Plan,
     wanted: Iterable[str],
     own: Sequence[str],
     index: Callable[[], ResultIndex],
@@ -211,7 +212,7 @@ def find_results(
     def is_good(slot: Slot, is_foreign: bool) -> bool:
         if ONCE in slot.meta or (is_fault(slot) and (retry or is_foreign)):
             return False
-        return slot.meta.get("conditions") == stamp(slot.meta) and stage.accepts(slot, is_foreign)
+        return slot.meta.get("conditions") == stamp(slot.meta) and stage.accepts(slot, is_foreign, plan)
 
     def search(where: str, names: list[str]) -> None:
         if where not in tried and (names := [name for name in names if name in missing]):

@@ -177,7 +177,7 @@ class CachedStage(Stage):
     def conditions(self) -> Conditions:
         return lambda meta: None
 
-    def accepts(self, slot: Slot, is_foreign: bool) -> bool:
+    def accepts(self, slot: Slot, is_foreign: bool, plan: Plan) -> bool:
         """Whether a result with the right conditions will do. A foreign one is from another output."""
         return True
 

@@ -61,7 +61,7 @@ def update_part(
     sought = () if run.force else (name for name in (*wanted, *spare) if name not in anew)
     places = Places(storage, stage)
     load_index = functools.cache(lambda: ResultIndex.load(storage, index))
-    found = find_results(places, sought, own, load_index, run.plan.retry)
+    found = find_results(places, run.plan, sought, own, load_index, run.plan.retry)
     reusable = {name for directory in found.values() for name in directory if name in wanted}
     made: set[str] = set()
     passing: dict[str, BadSample] = {}
@@ -91,7 +91,7 @@ def update_part(
             while found:
                 tried.update(found)
                 damaged = [name for where in found for name in _copy(places, where, found[where], writer)]
-                found = find_results(places, damaged, own, load_index, run.plan.retry, tried)
+                found = find_results(places, run.plan, damaged, own, load_index, run.plan.retry, tried)
         add_new([name for name in wanted if name in reusable and name not in writer.directory])
         with run.timing("write"):
             return Results(writer.finish(), writer.directory, made, passing)

@@ -73,4 +73,4 @@ class Forecaster:
         storage = self.draft.storage
         own = own_parts(storage, stage.name, shard, read_receipt(storage, stage.name, shard))
         places = self._places.setdefault(stage.name, Places(storage, stage))
-        return find_results(places, wanted, own, lambda: self._index(stage))
+        return find_results(places, self.draft.plan, wanted, own, lambda: self._index(stage))

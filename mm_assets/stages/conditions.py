@@ -24,10 +24,11 @@ from mm_assets.engine.clips import (
     decode_clips,
     encode_clips,
     expected_latents,
+    is_tiled_against,
     published_meta,
 )
 from mm_assets.engine.lookup import Conditions
-from mm_assets.engine.parts import Entry
+from mm_assets.engine.parts import Entry, Slot
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.recovery import PublishedSample, Recovered
@@ -96,6 +97,9 @@ class ClipTensor(CachedStage):
 
     def conditions(self) -> Conditions:
         return clip_conditions(self.recipe)
+
+    def accepts(self, slot: Slot, is_foreign: bool, plan: Plan) -> bool:
+        return not is_tiled_against(self.recipe, slot)
 
     def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
         def meta(latent: str) -> dict[str, Any]:

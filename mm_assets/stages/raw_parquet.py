@@ -63,7 +63,7 @@ class RawParquet(CachedStage):
     def conditions(self) -> Conditions:
         return lambda meta: meta.get("size", 0) <= self.recipe.limits.download_bytes
 
-    def accepts(self, slot: Slot, is_foreign: bool) -> bool:
+    def accepts(self, slot: Slot, is_foreign: bool, plan: Plan) -> bool:
         meta, downloads = slot.meta, self.recipe.downloads
         # Without a signature, a path says nothing of which file it was in another output.
         if is_foreign and self.recipe.source.immutable and not meta.get("url"):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +24,11 @@ from mm_assets.engine.clips import (
     decode_clips,
     encode_clips,
     expected_latents,
+    is_tiled_against,
     published_meta,
 )
 from mm_assets.engine.lookup import Conditions
-from mm_assets.engine.parts import Entry, Part
+from mm_assets.engine.parts import Entry, Part, Slot
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.recovery import PublishedSample, Recovered
@@ -49,6 +51,7 @@ from mm_assets.words import counted
 
 _VERSION = 2
 _TILED = "tiled.json"
+_STILLS = "still_model"
 
 
 class VideoLatents(CachedStage):
@@ -78,16 +81,21 @@ class VideoLatents(CachedStage):
         return _VERSION, plan.identity(self.role).fingerprint, *clip_settings(self.recipe), *variance
 
     def results(self, plan: Plan) -> Callable[[Row], list[str]]:
-        model = plan.identity(self.role).fingerprint
+        model = plan.models[self.role]
         return lambda row: [_name(model, row.media[0].digest, row.span, self._has_variance)]
 
     def conditions(self) -> Conditions:
         return clip_conditions(self.recipe)
 
+    def accepts(self, slot: Slot, is_foreign: bool, plan: Plan) -> bool:
+        is_scaled_right = slot.meta.get(_STILLS) == _still_mark(plan.models[self.role], slot.meta).get(_STILLS)
+        return is_scaled_right and not is_tiled_against(self.recipe, slot)
+
     def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
         def meta(name: str) -> dict[str, object]:
             tiled = json.loads(sample.beside(_TILED) or b"{}").get(row["media_fingerprint"], ())
-            return published_meta(self.recipe, sample, name) | ({"tiled": True} if row["clip"] in tiled else {})
+            found = published_meta(self.recipe, sample, name) | ({"tiled": True} if row["clip"] in tiled else {})
+            return found | _still_mark(sample.manifest.models[self.role], found)
 
         row, content = sample.row, "posterior" if sample.manifest.has_log_variance else "latent"
         if name := published_name(sample):
@@ -181,11 +189,19 @@ def published_name(sample: PublishedSample) -> str | None:
     model = sample.manifest.models.get(VideoLatents.role)
     if not (model and model.get("grid")):
         return None
-    return _name(model["fingerprint"], sample.row["media_digest"], None, sample.manifest.has_log_variance)
+    return _name(model, sample.row["media_digest"], None, sample.manifest.has_log_variance)
 
 
-def _name(model: str, media: str, span: object, has_variance: bool) -> str:
-    return fingerprint(_VERSION, model, media, span, *([LOG_VARIANCE] if has_variance else []))
+def _name(model: Mapping[str, Any], media: str, span: object, has_variance: bool) -> str:
+    """`model` is an identity, as a plan or a manifest has it."""
+    of_clips = model["details"].get("fingerprint_of_clips", model["fingerprint"])
+    return fingerprint(_VERSION, of_clips, media, span, *([LOG_VARIANCE] if has_variance else []))
+
+
+def _still_mark(model: Mapping[str, Any], meta: Mapping[str, Any]) -> dict[str, str]:
+    """For the meta of a latent of one frame, if the model scales those by statistics that `_name` leaves out."""
+    is_apart = "fingerprint_of_clips" in model["details"] and "shape" in meta and meta["shape"][1] == 1
+    return {_STILLS: model["fingerprint"]} if is_apart else {}
 
 
 def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str], used: dict[str, str]) -> Iterator[Entry]:
@@ -204,6 +220,7 @@ def _encode(run: ShardRun, rows: dict[str, Row], all_names: Iterable[str], used:
         if (latent.log_variance is not None) != run.recipe.video_encoder.log_variance:
             raise RecipeError(f"{identity.model} does not follow video_encoder.log_variance. Remove that key.")
         meta = item.meta(grid, latent.bits.shape) | ({"tiled": True} if latent.tiled else {})
+        meta |= _still_mark(run.plan.models[VideoLatents.role], meta)
         data = b"".join(array.tobytes() for array in (latent.bits, latent.log_variance) if array is not None)
         yield from run.timed("preview", previewer.add(Entry(item.name, meta, data, item.piece), item.clip, latent))
     yield from run.timed("preview", previewer.finish())

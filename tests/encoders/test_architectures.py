@@ -14,7 +14,7 @@ from mm_assets.encoders import video
 from mm_assets.encoders.architectures import ARCHITECTURES, has_posterior, takes_only_pictures
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.normalization import raw_latent
-from mm_assets.errors import RecipeError, UsageError
+from mm_assets.errors import BuildError, RecipeError, UsageError
 from mm_assets.grid import Grid
 from mm_assets.media.geometry import check_settings
 from mm_assets.recipe.model import Media
@@ -175,6 +175,32 @@ def test_the_log_variance_is_that_of_the_scaled_posterior_and_no_part_of_the_ide
     clips = [panning(1, 32, 64, start) for start in (0, 200)]
     for clip, latent in zip(clips, loaded(model).encode(clips), strict=True):
         assert_samples_the_posterior(latent, stock[name], VAES[name][2], clip, STORED)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "tolerance"),
+    [("ltx", (113, 32, 32), 0.05), ("ltx", (1, 32, 1792), 0.05), ("dc", (13, 32, 32), 0), ("qwen", (13, 16, 16), 0)],
+)
+def test_the_smallest_tiles_stay_within_the_stated_tolerance(folder, stock, monkeypatch, name, shape, tolerance):
+    encoder, (frames, height, width) = loaded(video_model(folder, name, precision="fp32", normalize=False)), shape
+    clip = np.concatenate([panning(frames, height, min(width, 256), 30 * n) for n in range(-(-width // 256))], axis=2)
+    [whole] = encoder.encode([clip])
+    monkeypatch.setattr(video, "host_memory", lambda: 0)
+    [tiled] = encoder.encode([clip])
+    assert tiled.tiled and relative_error(tiled.floats(), whole.floats()) <= tolerance
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "hunyuan", "mochi"])
+def test_a_vae_whose_group_norms_need_the_whole_frame_fails_and_is_not_tiled(folder, stock, monkeypatch, name):
+    encoder, vae = loaded(video_model(folder, name, precision="fp32")), type(stock[name])
+    encode = vae.encode
+
+    def cramped(self, pixels, **options):
+        return encode(self, pixels, **options) if pixels.shape[-1] < 448 else torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(vae, "encode", cramped)
+    with pytest.raises(BuildError, match=r"Out of memory.*1 × 448×16.*short_side"):
+        encoder.encode([panning(1, 16, 448)])
 
 
 def test_tiles_keep_the_log_variance(folder, stock, monkeypatch):

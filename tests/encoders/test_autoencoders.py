@@ -136,6 +136,29 @@ def test_auto_takes_bf16_where_it_is_native_and_accurate(zoo, tmp_path, monkeypa
     assert loaded(video_model(tmp_path, str(zoo / "cosmos4"))).dtype == dtype
 
 
+def test_auto_stays_in_fp32_if_only_clips_suffer_in_bf16(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "has_native_bf16", lambda device: True)
+    vae = models.cosmos_vae()
+    # The two time slices cancel on a still, where they are summed before the cast. In a clip each is rounded.
+    weight = next(layer.weight for layer in vae.encoder.modules() if getattr(layer, "kernel_size", ()) == (3, 1, 1))
+    offset = 1000 * torch.randn_like(weight[:, :, 0])
+    weight[:, :, 0] += offset
+    weight[:, :, 1] -= offset
+    vae.save_pretrained(tmp_path / "vae")
+    half, auto = (loaded(video_model(tmp_path, "vae", precision=name)) for name in ("bf16", "auto"))
+    still, clip = (
+        relative_error(*(encoder.encode([panning(frames, 64, 64)])[0].floats() for encoder in (half, auto)))
+        for frames in (1, 5)
+    )
+    assert auto.dtype == torch.float32 and still < video.BF16_TOLERANCE < clip
+
+
+def test_auto_runs_wan_in_fp32_as_diffusers_does(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "has_native_bf16", lambda device: True)
+    monkeypatch.setattr(video, "BF16_TOLERANCE", 1)
+    assert loaded(video_model(tmp_path, str(zoo / "wan"))).dtype == torch.float32
+
+
 @pytest.mark.parametrize("frames", [1, 9])
 def test_a_traced_cosmos_gives_what_its_source_gives(zoo, frames):
     encoder, vae = loaded(video_model(zoo, COSMOS_JIT, precision="fp32")), stock(zoo / "cosmos4")

@@ -20,7 +20,7 @@ from tests.encoders.samples import loaded, relative_error, text_model, video_mod
 from tests.projects import Project
 
 CAPTIONS = ["a red cat", "", "A photo of a Monarch, 1887.", " Cats &amp;amp; “dogs”\n", "the small green bird " * 140]
-UNTESTED = "has not been tested.*Set text_encoder.model"
+UNTESTED = "has not been tested.*under the recipe's `model:` key.*outside any pipeline"
 MANUAL = (Path(__file__).parents[2] / "docs" / "encoders.md").read_text()
 
 

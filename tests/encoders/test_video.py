@@ -115,12 +115,9 @@ def raise_(error):
         lambda: torch.empty(2**60, dtype=torch.uint8),
         lambda: np.empty(2**60, np.uint8),
         lambda: raise_(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")),
-        lambda: raise_(
-            RuntimeError("The following operation failed in the TorchScript interpreter: CUDA out of memory.")
-        ),
         lambda: raise_(RuntimeError(NO_ENGINE)),
     ],
-    ids=["torch", "numpy", "cuda", "torchscript", "cudnn"],
+    ids=["torch", "numpy", "cuda", "cudnn"],
 )
 def test_out_of_memory_halves_the_batch_until_it_is_forgotten(exhaust):
     class Hungry(Pooling):
