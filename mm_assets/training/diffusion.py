@@ -100,7 +100,8 @@ def _prepare(
         datasets.append(_Usable(samples, numbers, own))
         sources.append(replace(Source.of(samples), size=len(numbers), left_out=dict(left_out), tensors=tensors))
         shapes.append(batching.cropped(facts.latent_shape[numbers]))
-    prompt = shared_prompt([(dataset.samples.path, dataset.chooser.prompt) for dataset in datasets])
+    opened = (dataset.samples for dataset in datasets)
+    prompt = shared_prompt({each.path: each.dataset.manifest if each.dataset else None for each in opened})
     if len(channels := np.unique(np.concatenate(shapes)[:, 0])) > 1:
         raise UsageError(
             f"The latents of {', '.join(source.path for source in sources)} have {channels.tolist()} channels. "

@@ -84,7 +84,7 @@ class DiffusionTaskEncoder(TaskEncoder):  # type: ignore[misc]
         self._chooser = chooser = Chooser.from_options(caption_dropout, empty_prompt, sample_latents)
         datasets = [] if dataset is None else [Dataset(path) for path in read_blend(dataset, None)[0]]
         self._choosers = [(each.manifest.more_tensors, chooser.of(each, training)) for each in datasets]
-        self._prompt = shared_prompt([(each.path, each.manifest.prompt) for each in datasets]) if datasets else None
+        self._prompt = shared_prompt({each.path: each.manifest for each in datasets}) if datasets else None
         self.aesthetic_score = aesthetic_score
         self.training = training
         self.left_out: Counter[str] = Counter()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch
 from mm_assets.errors import UsageError
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import LOG_VARIANCE
-from mm_assets.shards.manifest import Prompt
+from mm_assets.shards.manifest import Manifest, Prompt
 from mm_assets.training.more_tensors import Tensors, as_tensor
+
+logger = logging.getLogger(__name__)
 
 # The tensors that lie on the latent's grid. A column may have such a name, but no column is bf16.
 _ON_GRID = ("condition", "hint_latents")
@@ -69,6 +72,11 @@ class Chooser:
                 raise UsageError(
                     f"empty_prompt has {len(empty['text'])} tokens, but {prompt.pipeline} takes {prompt.padded_to}."
                 )
+            elif prompt and not prompt.padded_to and len(empty["text"]) != (length := len(dataset.empty_prompt())):
+                raise UsageError(
+                    f"empty_prompt has {len(empty['text'])} tokens, but {prompt.pipeline} takes exactly {length}, "
+                    "with the padding's states. Give it as the pipeline's `encode_prompt` does, or leave it out."
+                )
         return replace(self, empty_prompt=empty, prompt=prompt, has_log_variance=dataset.manifest.has_log_variance)
 
     def choose(
@@ -96,22 +104,39 @@ class Chooser:
         return Item(sample["key"], latent, text, caption, info, beside, on_grid, rest, dropped=empty is not None)
 
 
-def shared_prompt(prompts: Sequence[tuple[str, Prompt | None]]) -> Prompt | None:
-    """The one prompt of datasets that are read together. `prompts` has each one's path and prompt."""
-    first, expected = prompts[0]
-    for other, found in prompts[1:]:
-        if found != expected:
+def shared_prompt(manifests: Mapping[str, Manifest | None]) -> Prompt | None:
+    """The one prompt of datasets that are read together. `manifests` is by path, and others' tars have none."""
+    (first, expected), *others = manifests.items()
+    for other, found in others:
+        if _built(found) != _built(expected):
             raise UsageError(
-                f"{first} was built {_built(expected)}, but {other} {_built(found)}. "
-                "Datasets that are read together must be built with the same `model`."
+                f"{first} was built {_built(expected)}, but {other} {_built(found)}. Datasets that are read together "
+                "must be built with the same `model`, text_encoder.max_tokens and video_encoder.normalize."
             )
-    return expected
+        # Only a warning, since the same weights may have been saved or run in another precision.
+        if roles := [role for role, content in _contents(found).items() if content != _contents(expected).get(role)]:
+            logger.warning(
+                "%s and %s differ in the files or the precision of their %s encoder. "
+                "Unless the weights are the same, build both with one `model`.",
+                first,
+                other,
+                " and ".join(roles),
+            )
+    return expected.prompt if expected else None
 
 
-def _built(prompt: Prompt | None) -> str:
-    if prompt is None:
+def _built(manifest: Manifest | None) -> str:
+    if manifest is None or manifest.prompt is None:
         return "without `model`"
-    return f"for {prompt.pipeline}" + (f" at {prompt.padded_to} tokens" if prompt.padded_to else "")
+    text, video = (manifest.models[role]["details"] for role in ("text", "video"))
+    scaling = "" if video.get("normalized") else " with unscaled latents"
+    return f"for {manifest.prompt.pipeline} at {text['max_tokens']} tokens{scaling}"
+
+
+def _contents(manifest: Manifest | None) -> dict[str, str]:
+    """What identifies each encoder of a pipeline, wherever its files lay."""
+    models = manifest.models if manifest and manifest.prompt else {}
+    return {role: model["details"].get("content", model["fingerprint"]) for role, model in models.items()}
 
 
 def _drawn(mean: torch.Tensor, log_variance: torch.Tensor, generator: np.random.Generator) -> torch.Tensor:

@@ -1,118 +1,84 @@
-"""Small datasets with made-up tensors, stored as a build with `model`, `source.hint` or `log_variance` stores them."""
+"""Small datasets, really built from tiny pipelines, and what they store."""
 
-import zlib
-from dataclasses import dataclass
-from pathlib import Path
+import atexit
+import json
+import shutil
+import tempfile
+from functools import cache
 
-import numpy as np
 import torch
+from safetensors.torch import load_file
 
-from mm_assets.recipe import make_recipe
-from mm_assets.shards.fields import add_texts
-from mm_assets.shards.sample import StoredText
-from mm_assets.shards.tensors import BFLOAT16, dtype_name, dump_tensors
-from mm_assets.shards.version import EMPTY_PROMPT, write_version
-from mm_assets.shards.writing import write_shard
-from mm_assets.storage import open_storage
-from tests.published import Row, make_sample
+from mm_assets.shards.layouts import PROMPT_TENSORS
+from mm_assets.training import open_dataset
+from tests.pipelines import tiny_pipeline
+from tests.projects import Project, clip, picture
 
-SHAPES = {f"row-{n}": shape for n, shape in enumerate([(4, 3, 4, 6)] * 3 + [(4, 1, 2, 4)] * 3)}
-WIDTH, MASK_LENGTH = 8, 12
-
-
-def made_up(name, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))).bfloat16()
-
-
-def stored(tensor):
-    return tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-
-
-@dataclass(frozen=True)
-class Family:
-    pipeline: str | None = None
-    padded_to: int | None = None
-    pooled: bool = False
-    mask: str | None = None
-    decoder: bool = False  # its states are bf16, and too large for fp16
-    condition: str | None = None  # "whole" or "first frame"
-    hint: bool = False
-    log_variance: bool = False
-
-    def prompt(self, caption):
-        """`text`, and the other tensors of one caption. With a mask and a fixed length, the padding has states too."""
-        words = len(caption.split()) + 1
-        text = made_up(caption, self.padded_to if self.mask and self.padded_to else words, WIDTH)
-        tensors = {"text": text * 2**20 if self.decoder else text.half()}
-        if self.pooled:
-            tensors["pooled_prompt_embeds"] = made_up(f"pooled {caption}", 20)
-        if self.mask:
-            tensors[self.mask] = (torch.arange(MASK_LENGTH) < words).to(torch.bool if self.pooled else torch.int64)
-        return tensors
-
-    def media(self, key):
-        """A sample's tensors that do not depend on its caption."""
-        _, frames, height, width = shape = SHAPES[key]
-        tensors = {"latent": made_up(key, *shape), "dino": made_up(f"dino {key}", 3).float()}
-        if self.condition == "whole":
-            tensors["condition"] = made_up(f"condition {key}", 6, frames, height, width)
-            tensors["image_embeds"] = made_up(f"image {key}", 5, 7)
-        if self.condition == "first frame":
-            tensors["condition"] = made_up(f"condition {key}", 4, 1, height, width)
-        if self.hint:
-            tensors["hint_latents"] = made_up(f"hint {key}", *shape)
-        if self.log_variance:
-            tensors["latent_log_variance"] = (made_up(f"variance {key}", *shape) - 2).half()
-        return tensors
-
-    def publish(self, out, layout="plain"):
-        samples = [self._sample(key) for key in SHAPES]
-        settings = {"name": "tiny", "source": {"path": "rows.csv"}, "output": "out"}
-        recipe = make_recipe(settings, Path.cwd()).public()
-        recipe["video_encoder"] = {"log_variance": self.log_variance}
-        details = {"pipeline": self.pipeline, "padded_to": self.padded_to} if self.pipeline else {}
-        empty = {name: stored(t if name == "text" else t[None]) for name, t in self.prompt("").items()}
-        storage = open_storage(out)
-        shard = write_shard(storage, "work/packed", "train-00000.tar", "train", samples, {}, layout)
-        with storage.staging("versions/1") as folder:
-            write_version(
-                storage,
-                folder,
-                version=1,
-                fingerprint=shard.tar.sha256,
-                recipe=recipe,
-                layout=layout,
-                models={"text": {"details": details}},
-                shards=[shard],
-                rejects=(),
-                rows=len(samples),
-                tensors={name: dtype_name(a) for name, a in samples[0].tensors.items() if name != "more_texts"},
-                files={EMPTY_PROMPT: dump_tensors(empty)},
-            )
-        storage.set_current(1)
-        return storage.url("versions/1")
-
-    def _sample(self, key):
-        texts = []
-        for caption in captions_of(key):
-            beside = {name: stored(tensor) for name, tensor in self.prompt(caption).items()}
-            texts.append(StoredText(caption, beside.pop("text"), False, [], beside))
-        sample = make_sample(Row(key, latent=np.zeros(SHAPES[key])))
-        add_texts(sample, texts, several_captions=True)
-        sample.tensors |= {name: stored(tensor) for name, tensor in self.media(key).items()}
-        return sample
+SIZE, TOKENS = (72, 48), 24
+CAPTIONS = [f"a{' cat' * number}" for number in range(1, 7)]
+# The frames of each row's file. With `frames: [5, 9]` they give three shapes, of two samples each.
+LENGTHS = (1, 1, 5, 8, 9, 14)
+KEYS = [f"row-{number}" for number in range(len(LENGTHS))]
+CLIPS = {"short_side": 32, "frames": [5, 9]}
+HINT = {"source": {"hint": "hint"}}
+# The tiny pipeline and the recipe's other keys.
+BUILDS = {
+    "wan_i2v": ("wan_i2v", {"media": CLIPS, **HINT}),
+    "cogvideox_i2v": ("cogvideox_i2v", {"media": CLIPS, "layout": "plain"}),
+    "hunyuan_video": ("hunyuan_video", {"media": CLIPS}),
+    "flux": ("flux", {}),
+    "qwen_image": ("qwen_image", {}),
+    "no model": (None, {"media": CLIPS, **HINT}),
+}
 
 
 def captions_of(key):
-    """One to three, all of other lengths than those of the next key."""
-    number = int(key[-1])
-    return [f"{key}{' word' * (number + each)}" for each in range(1 + number % 3)]
+    """One to three: the row's own, and then the first captions of the next rows."""
+    number = KEYS.index(key)
+    return (CAPTIONS * 2)[number : number + 1 + number % 3]
 
 
-FAMILIES = {
-    "wan_i2v": Family("WanImageToVideoPipeline", 10, condition="whole", hint=True),
-    "cogvideox_i2v": Family("CogVideoXImageToVideoPipeline", 11, condition="first frame"),
-    "hunyuan_video": Family("HunyuanVideoPipeline", 12, pooled=True, mask="prompt_attention_mask", decoder=True),
-    "qwen_image": Family("QwenImagePipeline", None, mask="prompt_embeds_mask", decoder=True),
-    "no model": Family(hint=True),
-}
+def make_project(folder, pipeline, **settings):
+    project = Project(folder, rows=len(KEYS), keyed=True, samples_per_shard=len(KEYS), media={"frames": None})
+    for number, (row, frames) in enumerate(zip(project.rows, LENGTHS, strict=True)):
+        row["text"] = captions_of(row["id"])
+        for column, seed in (("file", number), ("hint", 100 + number)):
+            row[column] = f"media/{column}-{number}.{'bmp' if frames == 1 else 'mp4'}"
+            project.file(row, column).write_bytes(picture(seed, SIZE) if frames == 1 else clip(seed, frames, SIZE))
+    project.save()
+    if pipeline:
+        model = str(tiny_pipeline(pipeline, real_t5=False))
+        project.set(model=model, text_encoder={"model": None, "max_tokens": TOKENS})
+    project.set(**settings)
+    return project
+
+
+def built(name, **settings):
+    """The path of a version that all tests of this process share. `settings` change its recipe."""
+    return _built(name, json.dumps(settings))
+
+
+@cache
+def _built(name, changes):
+    folder = tempfile.mkdtemp(prefix="family-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    pipeline, settings = BUILDS[name]
+    project = make_project(folder, pipeline, **settings)
+    project.set(**json.loads(changes))
+    return str(project.build().path)
+
+
+@cache
+def stored(path):
+    """Each caption's tensors, and each key's others. A caption's come from the row that has it first."""
+    empty = load_file(f"{path}/empty_prompt.safetensors")
+    prompts, media = {"": {name: each if name == "text" else each[0] for name, each in empty.items()}}, {}
+    for sample in open_dataset(path):
+        tensors = {name: value for name, value in sample.items() if torch.is_tensor(value)}
+        beside = {name: tensors.pop(name)[0] for name in PROMPT_TENSORS if name in tensors}
+        prompts[sample["caption"]], media[sample["key"]] = {"text": tensors.pop("text"), **beside}, tensors
+    return prompts, media
+
+
+def same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -12,6 +12,7 @@ from mm_assets.shards.dataset import Dataset
 from mm_assets.training import diffusion_loader, unpatchify
 from tests.oracles import run_on_energon_5
 from tests.published import Row, latent_of, publish
+from tests.training import families
 from tests.training.energon_reader import one_pass, task_encoder
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -21,6 +22,10 @@ SHAPES = {"picture": PICTURE, "odd": ODD_CLIP, "even": EVEN_CLIP}
 EXACT = ["video", "t5_text_embeddings", "loss_mask", "seq_len_q", "seq_len_kv", "pos_ids", "latent_shape"]
 ROUNDED = ["image_size", "fps", "num_frames"]
 OUR_MODES = {"padded": {"seq_length": 256}, "packed": {"max_seq_length": 256}, "bucketed": {}}
+PIPELINES = {
+    "wan_i2v": {"video_encoder": {"log_variance": True}},
+    "qwen_image": {},
+}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +60,10 @@ def read(built, awkward, tmp_path_factory):
         for mode, options in OUR_MODES.items():
             energon = packing if mode == "packed" else {"auto_decode": mode == "padded"}
             jobs[layout, mode] = job(path, "ours", energon, training=False, **options)
+    for name, settings in PIPELINES.items():
+        path = families.built(name, **settings)
+        for decodes in (True, False):
+            jobs[name, decodes] = job(path, "ours", {"auto_decode": decodes}, dataset=path, training=False)
     folder = tmp_path_factory.mktemp("jobs")
     torch.save(jobs, folder / "jobs.pt")
     run_on_energon_5(Path(__file__).with_name("energon_reader.py"), folder / "jobs.pt", folder / "batches.pt")
@@ -162,6 +171,16 @@ def test_our_task_encoder_gives_our_loaders_batches_on_either_energon(awkward, r
     for batch in batches:
         mine = expected[batch["keys"][0]]
         assert_equal(mine, batch, [name for name, value in mine.items() if torch.is_tensor(value)])
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("auto_decode", [True, False])
+def test_our_task_encoder_gives_a_pipelines_tensors_on_energon_5(read, name, auto_decode):
+    expected = ours(families.built(name, **PIPELINES[name]))
+    assert sorted(batch["keys"][0] for batch in read[name, auto_decode]) == families.KEYS
+    for batch in read[name, auto_decode]:
+        mine = expected[batch["keys"][0]]
+        assert_equal(mine, batch, ["prompt_embeds", *(name for name, value in mine.items() if torch.is_tensor(value))])
 
 
 @pytest.mark.parametrize("mode", [{"seq_length": 8}, {"max_seq_length": 8}], ids=["padded", "packed"])

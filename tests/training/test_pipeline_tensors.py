@@ -1,4 +1,4 @@
-"""A pipeline's tensors, conditions and hints in the batches of the loader, Lightning and Energon."""
+"""A pipeline's tensors, conditions and hints in the batches of the loader, Lightning and Energon, on real builds."""
 
 import numpy as np
 import pytest
@@ -8,16 +8,17 @@ from megatron.energon.errors import FatalSampleError
 from torch.nn.functional import pad
 
 from mm_assets.errors import UsageError
-from mm_assets.training import diffusion_loader, open_dataset
+from mm_assets.training import diffusion_loader
 from mm_assets.training.lightning import DataModule
+from tests.pipelines import tiny_pipeline
 from tests.published import Row, publish
 from tests.training.energon_reader import one_pass, task_encoder
-from tests.training.families import FAMILIES, SHAPES, Family, captions_of
+from tests.training.families import BUILDS, KEYS, TOKENS, built, captions_of, same, stored
 from tests.training.test_lightning_tasks import Recorder, make_trainer
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_forced_collection")]
 
-TEXT_SIZE = 6
+TEXT_SIZE = 9  # cuts some captions, and keeps masked states of others
 MODES = {
     "bucketed": {},
     "bucketed and cropped": {"max_frames": 2},
@@ -25,16 +26,14 @@ MODES = {
     "packed": {"max_seq_length": 24, "pad_to_multiple_of": 4, "max_frames": 2},
 }
 OPTIONS = {"caption_dropout": 0.3, "text_embedding_padding_size": TEXT_SIZE}
-
-
-@pytest.fixture(scope="module")
-def paths(tmp_path_factory):
-    out = tmp_path_factory.mktemp("families")
-    return {name: each.publish(out / name, "plain" if each.decoder else "nemo") for name, each in FAMILIES.items()}
-
-
-def same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+FIELDS = {
+    "wan_i2v": {"prompt_embeds", "condition", "image_embeds", "hint_latents"},
+    "cogvideox_i2v": {"prompt_embeds", "condition"},
+    "hunyuan_video": {"prompt_embeds", "pooled_prompt_embeds", "prompt_attention_mask"},
+    "flux": {"prompt_embeds", "pooled_prompt_embeds"},
+    "qwen_image": {"prompt_embeds", "prompt_embeds_mask"},
+    "no model": {"hint_latents"},
+}
 
 
 def assert_prompts(batch, prompts, length):
@@ -43,7 +42,7 @@ def assert_prompts(batch, prompts, length):
     same(batch["prompt_embeds"], torch.stack([pad(each, (0, 0, 0, length - len(each))) for each in states]))
     for name in prompts[0].keys() - {"text"}:
         expected = torch.stack([prompt[name] for prompt in prompts])
-        same(batch[name], expected if name == "pooled_prompt_embeds" else expected[:, :length])
+        same(batch[name], expected.bfloat16() if name == "pooled_prompt_embeds" else expected[:, :length])
 
 
 def assert_on_grid(batch, name, tensors, latents, options):
@@ -64,51 +63,67 @@ def assert_on_grid(batch, name, tensors, latents, options):
     assert not batch[name][~real].any()
 
 
-def assert_right(batches, family, options):
+def attended(prompt):
+    """The states that `t5_text_mask` should mark: those under the pipeline's mask, or else all that are stored."""
+    text, mask = prompt["text"][:TEXT_SIZE], prompt.get("prompt_attention_mask", prompt.get("prompt_embeds_mask"))
+    return (text if mask is None else text[mask[: len(text)].bool()]).bfloat16()
+
+
+def assert_right(batches, name, options, path=None):
+    all_prompts, all_media = stored(path or built(name))
     for batch in batches:
-        prompts = [family.prompt(caption) for caption in batch["captions"]]
-        media = [family.media(key) for key in batch["keys"]]
-        if family.pipeline:
-            assert_prompts(batch, prompts, family.padded_to or max(len(prompt["text"]) for prompt in prompts))
-        else:
-            assert "prompt_embeds" not in batch
-        for name in media[0]:
-            tensors, latents = [each[name] for each in media], [each["latent"] for each in media]
-            field = name if name != "latent" else "latents" if "latents" in batch else "video"
+        assert set(batch) & set().union(*FIELDS.values()) == FIELDS[name]
+        prompts, media = [all_prompts[each] for each in batch["captions"]], [all_media[key] for key in batch["keys"]]
+        assert batch["caption_dropped"].tolist() == [not caption for caption in batch["captions"]]
+        if "prompt_embeds" in batch:
+            longest = max(len(prompt["text"]) for prompt in prompts)
+            assert_prompts(batch, prompts, TOKENS if name == "wan_i2v" else longest)
+        for tensor in media[0]:
+            tensors, latents = [each[tensor] for each in media], [each["latent"] for each in media]
+            field = tensor if tensor != "latent" else "latents" if "latents" in batch else "video"
             if tensors[0].ndim == 4:
                 assert_on_grid(batch, field, tensors, latents, options)
             else:
-                same(batch[name], torch.stack(tensors))
+                same(batch[field], torch.stack(tensors))
 
-        # Only a caption's own tokens are attended to, whether or not the padding has states.
-        counts = [min(len(caption.split()) + 1, TEXT_SIZE) for caption in batch["captions"]]
-        words = [prompt["text"][:count].bfloat16() for prompt, count in zip(prompts, counts, strict=True)]
+        words = [attended(prompt) for prompt in prompts]
         same(batch["t5_text_embeddings"][batch["t5_text_mask"].bool()], torch.cat(words))
         if "cu_seqlens_kv" in batch:
+            counts = [len(each) for each in words]
             assert batch["cu_seqlens_kv"].diff().tolist() == counts
             assert batch["text_segment_ids"].flatten().bincount()[1:].tolist() == counts
 
     seen = {(key, caption) for batch in batches for key, caption in zip(batch["keys"], batch["captions"], strict=True)}
-    assert {key for key, _ in seen} == set(SHAPES)
+    assert {key for key, _ in seen} == set(KEYS)
     assert {["", *captions_of(key)].index(caption) for key, caption in seen} >= {0, 1, 2}
 
 
+def from_loader(path, mode, **options):
+    loader = diffusion_loader(path, 2, **OPTIONS, **MODES[mode], **options)
+    return [batch for _ in range(3) for batch in loader]
+
+
+def from_energon(path, mode):
+    encoder = task_encoder("ours", dataset=path, **OPTIONS, **MODES[mode])
+    loader = one_pass(path, encoder, 2, packing_buffer_size=10 if mode == "packed" else None)
+    return [batch for _ in range(3) for batch in loader]
+
+
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", FAMILIES)
-def test_the_loader_gives_each_tensor_of_the_chosen_caption(paths, name, mode):
-    loader = diffusion_loader(paths[name], 2, **OPTIONS, **MODES[mode])
-    assert_right([batch for _ in range(3) for batch in loader], FAMILIES[name], MODES[mode])
+@pytest.mark.parametrize("name", BUILDS)
+def test_the_loader_gives_each_tensor_of_the_chosen_caption(name, mode):
+    assert_right(from_loader(built(name), mode), name, MODES[mode])
 
 
-@pytest.mark.parametrize(("name", "mode"), list(zip(FAMILIES, [*MODES, "packed"], strict=True)))
-def test_energon_gives_them_when_it_is_told_the_dataset(paths, name, mode):
-    encoder = task_encoder("ours", dataset=paths[name], **OPTIONS, **MODES[mode])
-    loader = one_pass(paths[name], encoder, 2, packing_buffer_size=10 if mode == "packed" else None)
-    assert_right([batch for _ in range(3) for batch in loader], FAMILIES[name], MODES[mode])
+@pytest.mark.parametrize(
+    ("name", "mode"), list(zip(BUILDS, ["packed", "padded", "packed", *list(MODES)[:3]], strict=True))
+)
+def test_energon_gives_them_when_it_is_told_the_dataset(name, mode):
+    assert_right(from_energon(built(name), mode), name, MODES[mode])
 
 
 @pytest.mark.parametrize(("name", "mode"), [("wan_i2v", "packed"), ("hunyuan_video", "bucketed")])
-def test_lightning_gives_them_from_a_worker(paths, name, mode):
+def test_lightning_gives_them_from_a_worker(name, mode):
     batches = []
 
     class Keeper(Recorder):
@@ -117,75 +132,103 @@ def test_lightning_gives_them_from_a_worker(paths, name, mode):
             return self.weight**2
 
     data = DataModule(
-        diffusion_loader, paths[name], 2, num_workers=1, persistent_workers=True, **OPTIONS, **MODES[mode]
+        diffusion_loader, built(name), 2, num_workers=1, persistent_workers=True, **OPTIONS, **MODES[mode]
     )
     make_trainer(max_epochs=3).fit(Keeper(), data)
-    assert_right(batches, FAMILIES[name], MODES[mode])
+    assert_right(batches, name, MODES[mode])
 
 
-@pytest.mark.parametrize("name", ["wan_i2v", "hunyuan_video"])
-def test_a_sample_has_the_stored_tensors(paths, name):
-    family, sample = FAMILIES[name], open_dataset(paths[name])["row-2"]
-    prompts = [family.prompt(caption) for caption in captions_of("row-2")]
-    same(sample["texts"], [prompt.pop("text") for prompt in prompts])
-    expected = family.media("row-2") | {field: torch.stack([each[field] for each in prompts]) for field in prompts[0]}
-    same({field: sample[field] for field in expected}, expected)
+def test_a_list_of_lengths_fills_the_batches_of_clips_that_all_differ_in_length():
+    def sizes(path):
+        return sorted((batch["num_frames"].max().item(), len(batch["keys"])) for batch in diffusion_loader(path, 3))
+
+    assert sizes(built("no model", media={"frames": 17})) == [(1, 2), (5, 2), (9, 1), (13, 1)]
+    assert sizes(built("no model")) == [(1, 2), (5, 2), (9, 2)]
 
 
 @pytest.mark.parametrize(("workers", "pinned"), [(0, False), (1, False), (0, True)])
-def test_states_of_one_length_are_one_tensor_under_both_names(paths, monkeypatch, workers, pinned):
+def test_states_of_one_length_are_one_tensor_under_both_names(monkeypatch, workers, pinned):
+    path, blocks = built("wan_i2v"), []
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: pinned)
-    blocks = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: blocks.append(tensor.clone()) or blocks[-1])
-    options = {"num_workers": workers, "pin_memory": pinned, "text_embedding_padding_size": 10, "seq_length": 20}
-    [batch] = diffusion_loader(paths["wan_i2v"], 6, **options)
+    options = {"num_workers": workers, "pin_memory": pinned, "text_embedding_padding_size": TOKENS, "seq_length": 20}
+    [batch] = diffusion_loader(path, 6, **options)
     assert batch["prompt_embeds"] is batch["t5_text_embeddings"]
-    assert_prompts(batch, [FAMILIES["wan_i2v"].prompt(caption) for caption in batch["captions"]], 10)
+    assert_prompts(batch, [stored(path)[0][caption] for caption in batch["captions"]], TOKENS)
     assert {id(block) for block in blocks} == {id(each) for each in batch.values() if pinned and torch.is_tensor(each)}
 
 
-def test_a_given_empty_prompt_is_used_only_where_it_is_a_whole_prompt(paths):
-    options = {"seq_length": 20, "caption_dropout": 1}
-    [batch] = diffusion_loader(paths["wan_i2v"], 6, empty_prompt=torch.ones(2, 8), **options)
-    assert_prompts(batch, [{"text": torch.ones(2, 8)}] * 6, 10)
-    with pytest.raises(UsageError, match="11 tokens, but WanImageToVideoPipeline takes 10"):
-        diffusion_loader(paths["wan_i2v"], empty_prompt=torch.ones(11, 8), **options)
-    with pytest.raises(UsageError, match="also has pooled_prompt_embeds and prompt_attention_mask"):
-        diffusion_loader(paths["hunyuan_video"], empty_prompt=torch.ones(2, 8), **options)
+@pytest.mark.parametrize(("name", "tokens"), [("wan_i2v", 2), ("cogvideox_i2v", TOKENS)])
+def test_a_given_empty_prompt_replaces_the_stored_one(name, tokens):
+    given = torch.ones(tokens, 64)
+    [batch] = diffusion_loader(built(name), 6, seq_length=20, caption_dropout=1, empty_prompt=given)
+    assert_prompts(batch, [{"text": given}] * 6, TOKENS)
 
 
 @pytest.mark.parametrize(
-    ("other", "problem"),
+    ("name", "tokens", "problem"),
     [
-        (Family(), "for WanPipeline at 10 tokens, but .* without `model`"),
-        (Family("CogVideoXPipeline", 10), "for WanPipeline at 10 tokens, but .* for CogVideoXPipeline"),
-        (Family("WanPipeline", 11), "for WanPipeline at 10 tokens, but .* at 11 tokens"),
+        ("wan_i2v", 25, "25 tokens, but WanImageToVideoPipeline takes 24"),
+        ("cogvideox_i2v", 2, "2 tokens, but CogVideoXImageToVideoPipeline takes exactly 24"),
+        ("hunyuan_video", 24, "also has pooled_prompt_embeds and prompt_attention_mask"),
     ],
 )
-def test_datasets_of_other_pipelines_are_not_blended(tmp_path, other, problem):
-    blend = [Family("WanPipeline", 10).publish(tmp_path / "wan"), other.publish(tmp_path / "other")]
+def test_a_given_empty_prompt_that_the_pipeline_could_not_have_made_is_refused(name, tokens, problem):
     with pytest.raises(UsageError, match=problem):
-        diffusion_loader(blend)
-    with pytest.raises(UsageError, match=problem):
-        task_encoder("ours", dataset=blend)
+        diffusion_loader(built(name), caption_dropout=0.1, empty_prompt=torch.ones(tokens, 64))
+
+
+@pytest.mark.parametrize("mode", ["bucketed", "packed"])
+def test_a_blend_of_one_pipeline_mixes_its_datasets_in_a_batch_and_resumes(mode, caplog):
+    blend = [built("flux"), built("flux", layout="plain")]
+    batches = from_loader(blend, mode)
+    assert_right(batches, "flux", MODES[mode])
+    assert any(set(batch["sources"]) == {0, 1} for batch in batches)
+    resumed = from_loader(blend, mode, consumed_samples=batches[0]["consumed_samples"])
+    for name in FIELDS["flux"]:
+        same([batch[name] for batch in resumed[: len(batches) - 1]], [batch[name] for batch in batches[1:]])
+    assert "differ in the files" not in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("family", "tensor"),
+    ("other", "settings", "problem"),
     [
-        (Family("FluxPipeline", 10, pooled=True), "pooled_prompt_embeds"),
-        (Family("PixArtSigmaPipeline", 12, mask="prompt_attention_mask"), "prompt_attention_mask"),
-        (FAMILIES["cogvideox_i2v"], "condition"),
-        (Family(hint=True), "hint_latents"),
-        (Family(log_variance=True), "latent_log_variance"),
+        ("no model", {}, "without `model`"),
+        ("qwen_image", {}, "for QwenImagePipeline at 24 tokens"),
+        ("flux", {"text_encoder": {"max_tokens": 20}}, "for FluxPipeline at 20 tokens"),
+        ("flux", {"video_encoder": {"normalize": False}}, "for FluxPipeline at 24 tokens with unscaled latents"),
     ],
 )
-def test_energon_stops_where_it_needs_the_dataset_and_was_not_told_it(tmp_path, paths, family, tensor):
-    path = family.publish(tmp_path)
+def test_datasets_that_were_built_for_other_inputs_are_not_blended(other, settings, problem):
+    blend = [built("flux"), built(other, **settings)]
+    for read in (diffusion_loader, lambda paths: task_encoder("ours", dataset=paths)):
+        with pytest.raises(UsageError, match=rf"for FluxPipeline at 24 tokens, but \S+ {problem}\. "):
+            read(blend)
+
+
+def test_a_blend_of_one_pipeline_class_with_another_vae_is_warned_of(caplog):
+    diffusion_loader(
+        [built("flux"), built("flux", video_encoder={"model": str(tiny_pipeline("wan_i2v", real_t5=False))})]
+    )
+    assert "differ in the files or the precision of their video encoder" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "tensor"),
+    [
+        ("flux", {}, "pooled_prompt_embeds"),
+        ("qwen_image", {}, "prompt_embeds_mask"),
+        ("cogvideox_i2v", {}, "condition"),
+        ("no model", {}, "hint_latents"),
+        ("flux", {"video_encoder": {"log_variance": True}}, "latent_log_variance"),
+    ],
+)
+def test_energon_stops_where_it_needs_the_dataset_and_was_not_told_it(name, settings, tensor):
+    path = built(name, **settings)
     with pytest.raises(FatalSampleError, match=rf"`{tensor}`.*\(dataset=path\)"):
         list(one_pass(path, task_encoder("ours")))
     with pytest.raises(FatalSampleError, match="not of the task encoder's `dataset`"):
-        list(one_pass(path, task_encoder("ours", dataset=paths["wan_i2v"])))
+        list(one_pass(path, task_encoder("ours", dataset=built("wan_i2v"))))
 
 
 def test_without_a_model_columns_may_have_these_names(tmp_path):
