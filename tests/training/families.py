@@ -21,6 +21,8 @@ LENGTHS = (1, 1, 5, 8, 9, 14)
 KEYS = [f"row-{number}" for number in range(len(LENGTHS))]
 CLIPS = {"short_side": 32, "frames": [5, 9]}
 HINT = {"source": {"hint": "hint"}}
+# Megatron-Bridge's FLUX takes only the pipeline's own length.
+BRIDGE = {"wan_i2v": {"layout": "bridge"}, "flux": {"layout": "bridge", "text_encoder": {"max_tokens": 512}}}
 # The tiny pipeline and the recipe's other keys.
 BUILDS = {
     "wan_i2v": ("wan_i2v", {"media": CLIPS, **HINT}),

@@ -25,6 +25,7 @@ OUR_MODES = {"padded": {"seq_length": 256}, "packed": {"max_seq_length": 256}, "
 PIPELINES = {
     "wan_i2v": {"video_encoder": {"log_variance": True}},
     "qwen_image": {},
+    "flux": families.BRIDGE["flux"],
 }
 
 

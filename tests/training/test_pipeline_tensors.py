@@ -13,7 +13,7 @@ from mm_assets.training.lightning import DataModule
 from tests.pipelines import tiny_pipeline
 from tests.published import Row, publish
 from tests.training.energon_reader import one_pass, task_encoder
-from tests.training.families import BUILDS, KEYS, TOKENS, built, captions_of, same, stored
+from tests.training.families import BRIDGE, BUILDS, KEYS, TOKENS, built, captions_of, same, stored
 from tests.training.test_lightning_tasks import Recorder, make_trainer
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_forced_collection")]
@@ -120,6 +120,13 @@ def test_the_loader_gives_each_tensor_of_the_chosen_caption(name, mode):
 )
 def test_energon_gives_them_when_it_is_told_the_dataset(name, mode):
     assert_right(from_energon(built(name), mode), name, MODES[mode])
+
+
+@pytest.mark.parametrize("read", [from_loader, from_energon])
+@pytest.mark.parametrize("name", BRIDGE)
+def test_the_bridge_layout_gives_the_tensors_of_the_plain_one(name, read):
+    plain = built(name, **BRIDGE[name] | {"layout": "plain"})
+    assert_right(read(built(name, **BRIDGE[name]), "bucketed"), name, {}, plain)
 
 
 @pytest.mark.parametrize(("name", "mode"), [("wan_i2v", "packed"), ("hunyuan_video", "bucketed")])
