@@ -172,7 +172,7 @@ def ltx_vae(**config):
     return vae
 
 
-def ltx095_vae():
+def ltx095_vae(**config):
     """From 0.9.5 on, the encoder has other blocks and the decoder takes a timestep."""
     encoder = {
         "block_out_channels": (8, 16, 32, 64, 128),
@@ -189,16 +189,16 @@ def ltx095_vae():
         "upsample_factor": (2,) * 3,
     }
     ratios = {"spatial_compression_ratio": 32, "temporal_compression_ratio": 8}
-    return ltx_vae(timestep_conditioning=True, **encoder, **decoder, **ratios)
+    return ltx_vae(timestep_conditioning=True, **encoder, **decoder, **ratios, **config)
 
 
 def hunyuan_vae():
     return diffusers.AutoencoderKLHunyuanVideo(block_out_channels=(8, 8, 8, 8), layers_per_block=1, norm_num_groups=2)
 
 
-def mochi_vae():
+def mochi_vae(**config):
     widths = {"encoder_block_out_channels": (32,) * 4, "decoder_block_out_channels": (32,) * 4}
-    return diffusers.AutoencoderKLMochi(layers_per_block=(1,) * 5, **widths)
+    return diffusers.AutoencoderKLMochi(layers_per_block=(1,) * 5, **widths, **config)
 
 
 def sana_vae():

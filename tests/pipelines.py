@@ -65,9 +65,10 @@ def cosmos_transformer(width, **config):
     return diffusers.CosmosTransformer3DModel(text_embed_dim=width, **sizes, **config)
 
 
-def cosmos(width):
+def cosmos(width, in_channels=16):
+    transformer = cosmos_transformer(width, in_channels=in_channels)
     scheduler = diffusers.EDMEulerScheduler(sigma_data=0.5, final_sigmas_type="sigma_min")
-    return {"transformer": cosmos_transformer(width), "vae": parts.cosmos_vae(), "scheduler": scheduler}
+    return {"transformer": transformer, "vae": parts.cosmos_vae(), "scheduler": scheduler}
 
 
 def cosmos2(width, in_channels=16):
@@ -87,7 +88,8 @@ def cogvideox(width, *, vae=None, **config):
 
 def ltx(width, vae=parts.ltx_vae):
     transformer = diffusers.LTXVideoTransformer3DModel(caption_channels=width, cross_attention_dim=32, **HEADS)
-    return {"transformer": transformer, "vae": vae()}
+    # LTX's and Mochi's `scaling_factor` is 1 by default, which would hide whether and how it is applied.
+    return {"transformer": transformer, "vae": vae(scaling_factor=0.8)}
 
 
 def hunyuan_video(_):
@@ -101,7 +103,7 @@ def mochi(width):
     sizes = {"pooled_projection_dim": 16, "time_embed_dim": 8, **HEADS, "num_layers": 2}
     return {
         "transformer": diffusers.MochiTransformer3DModel(text_embed_dim=width, **sizes),
-        "vae": parts.mochi_vae(),
+        "vae": parts.mochi_vae(scaling_factor=0.8),
         "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(invert_sigmas=True),
     }
 
@@ -175,7 +177,9 @@ PIPELINES = {
     "wan22": ("WanPipeline", partial(wan, experts=2, boundary_ratio=0.875), ""),
     "wan22_i2v": ("WanImageToVideoPipeline", partial(wan, condition=20, experts=2, boundary_ratio=0.9), ""),
     "wan22_ti2v": ("WanPipeline", partial(wan, channels=48, expand_timesteps=True), ""),
+    "wan22_ti2v_i2v": ("WanImageToVideoPipeline", partial(wan, channels=48, expand_timesteps=True), ""),
     "cosmos": ("CosmosTextToWorldPipeline", cosmos, ""),
+    "cosmos_video": ("CosmosVideoToWorldPipeline", partial(cosmos, in_channels=17), ""),
     "cosmos2": ("Cosmos2TextToImagePipeline", cosmos2, ""),
     "cosmos2_video": ("Cosmos2VideoToWorldPipeline", partial(cosmos2, in_channels=17), ""),
     "cogvideox": ("CogVideoXPipeline", cogvideox, ""),
