@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import diffusers
@@ -67,9 +68,11 @@ class PromptEncoder:
         # On the host: a model that was worth halving may not fit on its device at twice the size.
         return self._make(torch.float32, CPU)
 
-    def _checked(self, text: str, prompt: Prompt) -> Embedding | BadSample:
-        if self.dtype != torch.float32 and not _is_finite(prompt[0]):
+    def _checked(self, text: str, prompt: Prompt | BadSample) -> Embedding | BadSample:
+        if self.dtype != torch.float32 and not isinstance(prompt, BadSample) and not _is_finite(prompt[0]):
             (prompt,) = self._exact([text])
+        if isinstance(prompt, BadSample):
+            return prompt
         tensors, is_cut = prompt
         if not _is_finite(tensors):
             return BadSample("non_finite", "The text encoder gave NaN or Inf.")
@@ -105,16 +108,24 @@ class _TextPipeline:
         self._is_cut: list[bool] = []
         self._watch(loaded[self._family.encoders[0].replace("text_encoder", "tokenizer")])
         given = {name: _default(each) for name, each in inspect.signature(kind.__call__).parameters.items()}
-        given |= {"device": device, "do_classifier_free_guidance": False, "max_sequence_length": settings.max_tokens}
+        # Where the states are cut and not the tokens, one more state shows whether any were lost.
+        length = settings.max_tokens + (not self._family.is_padded)
+        given |= {"device": device, "do_classifier_free_guidance": False, "max_sequence_length": length}
         taken = inspect.signature(kind.encode_prompt).parameters
         self._arguments = {name: given[name] for name in taken if name in given and name not in ("self", "prompt")}
+        self._markup_errors = (import_module("bs4").ParserRejectedMarkup,) if "bs4" in self._family.needs else ()
 
     @torch.inference_mode()
-    def __call__(self, texts: Sequence[str]) -> list[Prompt]:
+    def __call__(self, texts: Sequence[str]) -> Sequence[Prompt | BadSample]:
         # Half of a surrogate pair, as JSON can hold, is no UTF-8.
         texts = [text.encode(errors="replace").decode() for text in texts]
-        with quiet(transformers.utils.logging), quiet(diffusers.utils.logging):
-            returned = self._pipeline.encode_prompt(prompt=texts, **self._arguments)
+        try:
+            with quiet(transformers.utils.logging), quiet(diffusers.utils.logging):
+                returned = self._pipeline.encode_prompt(prompt=texts, **self._arguments)
+        except self._markup_errors:
+            if len(texts) > 1:
+                return [prompt for text in texts for prompt in self([text])]
+            return [BadSample("no_caption", f"{self._family.name} reads a caption as HTML, and cannot parse this one.")]
         if len(returned) != len(self._family.returns) or len(self._is_cut) != len(texts):
             raise RecipeError(
                 f"{self._family.name}'s `encode_prompt` has changed in diffusers {diffusers.__version__}. "
@@ -125,14 +136,14 @@ class _TextPipeline:
         ones = torch.ones(named[STATES].shape[:2], dtype=torch.int64)
         named = {name: ones if tensor is None else tensor.cpu() for name, tensor in named.items()}
         prompts = [({name: each[row] for name, each in named.items()}, cut) for row, cut in enumerate(self._is_cut)]
-        return prompts if self._family.is_padded else [self._unpadded(tensors) for tensors, _ in prompts]
+        return prompts if self._family.is_padded else [self._unpadded(*prompt) for prompt in prompts]
 
-    def _unpadded(self, tensors: dict[str, Tensor]) -> Prompt:
+    def _unpadded(self, tensors: dict[str, Tensor], is_cut: bool) -> Prompt:
         """The caption's own states, and its mask at a length that does not depend on the batch."""
         states, (name, mask) = tensors.pop(STATES), tensors.popitem()
         length = int(mask.sum())
         mask = torch.nn.functional.pad(mask, (0, self._max_tokens - len(mask)))
-        return {STATES: states[:length], name: mask}, length == self._max_tokens
+        return {STATES: states[: min(length, self._max_tokens)], name: mask}, is_cut or length > self._max_tokens
 
     def _watch(self, tokenizer: Any) -> None:
         """Note which captions the tokenizer cuts. Only it sees them with the pipeline's cleaning and template."""
