@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -10,6 +11,19 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Test processes share the cores, so torch's idle threads must sleep instead of spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+HURRIED = str(Path(__file__).with_name("hurried"))
+# xdist's workers inherit the path, and so have run the module already.
+if HURRIED not in os.environ.get("PYTHONPATH", ""):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (HURRIED, os.environ.get("PYTHONPATH"))))
+    importlib.import_module("tests.hurried.sitecustomize")
+
+# The files that take longest. One that began last would leave the other workers idle.
+FIRST = ("orchestration/test_daemon.py", "compute/test_cluster.py", "stages/test_kills.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.path.as_posix().endswith(FIRST))
 
 
 def pytest_runtest_setup(item):

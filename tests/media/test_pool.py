@@ -138,9 +138,11 @@ def test_a_failure_lasts_only_if_the_decoder_was_busy_or_crashed_by_itself(pool,
     assert (fault.reason, fault.lasting) == ("unreadable", lasting)
 
 
-def test_a_worker_gives_way_to_other_processes_and_that_is_no_hang():
+def test_a_worker_gives_way_to_other_processes_and_that_is_no_hang(monkeypatch):
     if seconds_queued(os.getpid()) is None:
         pytest.skip("needs Linux's scheduler statistics")
+    # With `tests/hurried` on its path, a worker would keep its priority.
+    monkeypatch.delenv("PYTHONPATH")
     with DecodePool(1, preload=()) as pool:
         ((_, worker),) = pool.stream(follow, [[("pid",)]], LONG)
         assert psutil.Process(worker).nice() == min(os.nice(0) + 10, 19)

@@ -73,7 +73,7 @@ def dev(tmp_path_factory, empty_home):
         "DAGSTER_HOME": str(home),
         "MM_ASSETS_RECIPES": os.pathsep.join([str(dev.fresh.path), str(dev.built.path)]),
         "TEAM_FOLDER": str(folder / "team"),
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).with_name("hurried")), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]),
     }
     command = [sys.executable, "-m", "dagster", "dev", "-w", ROOT / "workspace.yaml", "-w", "team.yaml"]
     with Server(command, folder, environment) as dev.server, internals.instance_at(home) as dev.instance:
