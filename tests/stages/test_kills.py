@@ -11,7 +11,15 @@ from mm_assets.shards.verify import verify
 from tests.columns import ALL, counts, edit_code, with_columns
 from tests.driving import drive
 from tests.projects import Project, tars_of
-from tests.stages.processes import building, descendants, kill_alone, killed_at_change, survivors, wait_for_file
+from tests.stages.processes import (
+    ForkedBuild,
+    building,
+    descendants,
+    kill_alone,
+    killed_at_change,
+    survivors,
+    wait_for_file,
+)
 from tests.stages.steps import assert_sound, files_in
 
 PUBLISHING = "out/work/staging out/versions/*"
@@ -45,7 +53,7 @@ def undisturbed(project):
 
 def kill_at(project, points):
     for point in points:
-        with building(project) as process:
+        with ForkedBuild(project) as process:
             wait_for_file(process, project.folder, *point.split())
             assert kill_alone(process.pid) == [], "no process outlives the build"
             assert process.wait() == -signal.SIGKILL
@@ -136,14 +144,14 @@ def test_a_kill_while_cleaning_up_leaves_every_version_whole_and_costs_nothing(m
 
 def test_two_recipes_of_one_name_are_built_at_once(tmp_path, make_project):
     one, other = make_project("clip"), Project(tmp_path / "q", "clip", rows=5, samples_per_shard=1)
-    with building(one) as first, building(other) as second:
+    with ForkedBuild(one) as first, ForkedBuild(other) as second:
         outputs = [process.communicate(timeout=120) for process in (first, second)]
     assert [json.loads(output).get("packed") for output, _ in outputs] == [12, 5], outputs
 
 
 def test_two_builds_of_one_output_do_the_work_once(make_project):
     project = make_project("clip")
-    with building(project) as first, building(project) as second:
+    with ForkedBuild(project) as first, ForkedBuild(project) as second:
         outputs = [process.communicate(timeout=120) for process in (first, second)]
     assert (first.returncode, second.returncode) == (0, 0), outputs
     results = [json.loads(output) for output, _ in outputs]

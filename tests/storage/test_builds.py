@@ -4,9 +4,6 @@ import hashlib
 import http.client
 import json
 import logging
-import os
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote, urlsplit
@@ -23,6 +20,7 @@ from mm_assets.training import diffusion_loader
 from tests.compute.watched import SETTINGS, as_resources, watched_models
 from tests.projects import Project, tars_of
 from tests.s3 import KEY, SECRET, objects, s3, s3_client, s3_endpoint  # noqa: F401
+from tests.stages.processes import ForkedBuild
 
 # ruff: noqa: F811
 
@@ -55,9 +53,7 @@ class OnS3:
         return tars
 
     def start(self, home):
-        command = [sys.executable, "-m", "mm_assets", "build", self.path, "--json"]
-        environment = os.environ | {"DAGSTER_HOME": str(home)}
-        return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        return ForkedBuild(self.project, DAGSTER_HOME=str(home))
 
 
 class Tap(BaseHTTPRequestHandler):
@@ -159,7 +155,7 @@ def test_a_build_that_is_killed_in_an_upload_shows_nothing_and_is_finished_by_th
                 return path in cut
 
             tap.cut = kill
-        assert process.returncode == -9
+            assert process.wait() == -9
         assert cut[0].partition("/out/")[2] not in objects(remote.out)
         with pytest.raises(DatasetError):
             Dataset(remote.out)
