@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 BENCHMARKS ?= building encoder_rate folding downloading pacing clip_loading loading packing scale workers disk families
 
-.PHONY: demo ui test lint bench
+.PHONY: demo ui test lint pytest bench
 
 demo: .venv/product.done
 	$(BIN)/mm-assets demo
@@ -18,8 +18,11 @@ lint: .venv/tests.done
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
-test: lint
-	MM_ASSETS_TEST_NUMPY1=$(CURDIR)/.venv/numpy1 $(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+test: lint pytest
+
+# Three workers for two cores, since many tests wait for a daemon or a server. tests/conftest.py orders the files.
+pytest: .venv/tests.done
+	MM_ASSETS_TEST_NUMPY1=$(CURDIR)/.venv/numpy1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 bench: .venv/tests.done
 	failed=; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; done; \
