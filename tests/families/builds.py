@@ -77,7 +77,8 @@ def write_project(folder, model, frames, captions=CAPTIONS, **settings):
 def frames_for(name):
     """By key: two clips and a picture for a family that makes video, and three pictures for the others."""
     # At 17 frames, CogVideoX's and HunyuanVideo's VAEs work in pieces, as they do on real clips.
-    length = 9 if name.startswith(("wan", "cosmos2")) else 13 if name == "mochi" else 17
+    # CogVideoX 1.5 takes the six latent frames of 21 as they are, while its picture needs filling.
+    length = 9 if name.startswith(("wan", "cosmos2")) else {"mochi": 13, "cogvideox15_i2v": 21}.get(name, 17)
     moves = "num_frames" in inspect.signature(getattr(diffusers, PIPELINES[name][0]).__call__).parameters
     return {key: sliding(PHOTOS[key], length if moves and key != "long" else 1) for key in CAPTIONS}
 

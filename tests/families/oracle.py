@@ -69,7 +69,7 @@ class Oracle:
 
     def __init__(self, name, folder=None):
         """Without a `folder`, this is the shared tiny pipeline of that name."""
-        self.name, suffix, options = name, PIPELINES[name][2], {"torch_dtype": torch.float32}
+        self.name, suffix, options = name, PIPELINES[name][2], {"dtype": torch.float32}
         if folder is None and suffix is not None:
             options[f"text_encoder{suffix}"] = remembering_t5(tiny_pipeline("wan") / "text_encoder")
         self.pipeline = load_pipeline(name, folder, **options)
