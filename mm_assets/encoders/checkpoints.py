@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import posixpath
 import re
 from collections.abc import Callable
@@ -47,10 +48,8 @@ TESTED_PIPELINES = (
 
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _COSMOS_NAME = re.compile(r"(?<![A-Za-z])([CD])(?:V(\d+)x|I)(\d+)x\d+")
-_BESIDE_NETWORKS = (
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "preprocessor_config.json"),
-    *("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
-)
+_VOCABULARIES = (("tokenizer.json",), ("spiece.model",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_BESIDE_NETWORKS = (*_TOKENIZER_SETTINGS, "preprocessor_config.json", *itertools.chain(*_VOCABULARIES))
 
 
 @dataclass(frozen=True)
@@ -205,6 +204,10 @@ def find_component(repository: Repository, folder: str) -> Part:
     if "encoder" not in folder:
         if not (files := tuple(file for name in _BESIDE_NETWORKS if repository.has(file := f"{folder}/{name}"))):
             raise repository.lacks(f"files in {folder}/", "Get the model again.")
+        has_vocabulary = any(all(f"{folder}/{name}" in files for name in names) for names in _VOCABULARIES)
+        if folder.startswith("tokenizer") and not has_vocabulary:
+            kinds = ", or ".join(" with ".join(names) for names in _VOCABULARIES)
+            raise repository.lacks(f"vocabulary in {folder}/", f"It needs {kinds}. Get the model again.")
         return Part(repository, folder, {}, files)
     if not repository.has(config := f"{folder}/config.json"):
         raise repository.lacks(config, "Get the model again.")

@@ -20,7 +20,8 @@ def load_component(class_name: str, part: Part, dtype: torch.dtype | str | None 
     load = getattr(transformers, class_name).from_pretrained
     with quiet(transformers.utils.logging):
         if dtype is None:
-            return load(paths[0].parent, local_files_only=True)
+            loaded = load(paths[0].parent, local_files_only=True)
+            return _sound_tokenizer(loaded, part) if hasattr(loaded, "backend_tokenizer") else loaded
         network, report = load(
             paths[0].parent,
             local_files_only=True,
@@ -31,6 +32,31 @@ def load_component(class_name: str, part: Part, dtype: torch.dtype | str | None 
     if report["missing_keys"]:
         raise ValueError(f"the weights of its {part.subfolder} lack {min(report['missing_keys'])}")
     return network.eval().requires_grad_(False)
+
+
+def _sound_tokenizer(tokenizer: Any, part: Part) -> Any:
+    """transformers 5 builds a tokenizer by its class's rules, and raises nothing where the files do not fit those."""
+    if _drops_spaces(tokenizer) and part.file("tokenizer.json") in part.files:
+        # Llama 3's byte-level file names the class of Llama 2. The plain class keeps the file's own pre-tokenizer.
+        folder = part.repository.path(part.files[0]).parent
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+            folder, local_files_only=True, padding_side=tokenizer.padding_side
+        )
+    if _drops_spaces(tokenizer):
+        raise ValueError(
+            f"its {part.subfolder} has a byte-level vocabulary and a Metaspace pre-tokenizer, and would drop every space"
+        )
+    ids = tokenizer.encode("a photo", add_special_tokens=False)
+    if not ids or tokenizer.unk_token_id in ids:
+        raise ValueError(f"its {part.subfolder} knows no words, so its vocabulary is missing or of another kind")
+    return tokenizer
+
+
+def _drops_spaces(tokenizer: Any) -> bool:
+    """Metaspace writes a space as ▁, and a byte-level vocabulary knows it only as Ġ."""
+    backend = tokenizer.backend_tokenizer
+    is_byte_level = backend.model.token_to_id("Ġ") is not None and backend.model.token_to_id("▁") is None
+    return is_byte_level and "Metaspace" in repr(backend.pre_tokenizer)
 
 
 class OnDemand(Resident[torch.nn.Module]):

@@ -28,7 +28,7 @@ from mm_assets.recipe.model import EncoderSettings, TextEncoderSettings, VideoEn
 __all__ = ["CustomVideoModel", "Embedding", "Latent", "Model", "TextEncoder", "TextModel", "VideoEncoder", "VideoModel"]
 
 # Raise a kind's number when its code comes to give other tensors.
-CODE_VERSIONS = {"t5": 1, "dct": 1, "cosmos": 1, "diffusers": 1, "factory": 1, "prompt": 1, "vision": 1}
+CODE_VERSIONS = {"t5": 1, "dct": 1, "cosmos": 1, "diffusers": 1, "factory": 1, "prompt": 2, "vision": 1}
 
 E = TypeVar("E")
 E_co = TypeVar("E_co", covariant=True)
