@@ -230,4 +230,17 @@ def _weights(
                 if not repository.has(shard):
                     raise repository.lacks(shard, f"{index} names it; get the model again.")
             return [index, *shards]
-    raise repository.lacks(" or ".join(posixpath.join(subfolder, name) for name in names), "Name a model with weights.")
+    files = [posixpath.join(subfolder, name) for name in names]
+    raise repository.lacks(" or ".join(files), _variant_advice(repository, files) or "Name a model with weights.")
+
+
+def _variant_advice(repository: Repository, files: list[str]) -> str | None:
+    """A variant has its precision before the last suffix, as in model.fp16.safetensors."""
+    for file, index, precision in itertools.product(files, ("", ".index.json"), ("fp32", "bf16", "fp16")):
+        stem, suffix = posixpath.splitext(file + index)
+        if repository.has(variant := f"{stem}.{precision}{suffix}"):
+            return (
+                f"It has them only as the variant {precision}, and variants are not read. In a folder with a copy of "
+                f"the model, rename {variant} to {file}{index}, and name that folder."
+            )
+    return None

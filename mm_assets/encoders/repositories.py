@@ -169,7 +169,11 @@ class HubCommit:
 
     def digest(self, file: str) -> str:
         # The hub's tag of a large file is its SHA-256, and names its copy in the cache. A small one's is git's hash.
-        etag = self._cached(file).resolve().name if self._cached(file).is_file() else self._etag(file)
+        # That copy may be a link itself, to a file that is named by its Xet hash, so only one link is followed.
+        if (cached := self._cached(file)).is_file():
+            etag = Path(os.readlink(cached)).name if cached.is_symlink() else ""
+        else:
+            etag = self._etag(file)
         if re.fullmatch("[0-9a-f]{64}", etag):
             return etag
         with self.path(file).open("rb") as stream:
