@@ -24,7 +24,7 @@ class Architecture:
     """What the family's pipelines scale the latent by: a table, `IN_WEIGHTS`, or None."""
     working_values: Callable[[Config, int, int], float]
     """About how many numbers are alive for each pixel of a frame, given a clip's frames and a frame's pixels."""
-    takes: Literal["clips", "clips of one frame", "pictures"] = "clips"
+    takes: Literal["clips", "clips of one frame", "stills"] = "clips"
     posterior: bool = True
     tiles_in_time: bool = False
     tiles_in_space: bool = True
@@ -80,7 +80,7 @@ ARCHITECTURES = {
         grid=lambda c: Grid(_halvings(c["block_out_channels"]), 1, c["latent_channels"]),
         statistics=_shifted,
         working_values=lambda c, frames, pixels: 8 * c["block_out_channels"][0] + 8 * frames,
-        takes="pictures",
+        takes="stills",
         tiles_in_time=True,
         tiles_in_space=False,
     ),
@@ -89,7 +89,7 @@ ARCHITECTURES = {
         grid=lambda c: Grid(_halvings(c["encoder_block_out_channels"]), 1, c["latent_channels"], patch=1),
         statistics=_times_factor,
         working_values=lambda c, frames, pixels: 8 * c["encoder_block_out_channels"][0] + 8 * frames,
-        takes="pictures",
+        takes="stills",
         posterior=False,
         tiles_in_time=True,
         # Its last levels attend to the whole frame.

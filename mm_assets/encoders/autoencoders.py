@@ -78,7 +78,7 @@ class Autoencoder(VideoNetwork):
         return int(self._architecture.working_values(self._config, frames, height * width) * height * width)
 
     def _as_it_takes(self, run: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
-        if self._architecture.takes == "pictures":
+        if self._architecture.takes == "stills":
             return torch.stack([run(picture) for picture in clips.unbind(2)], dim=2)
         if self._architecture.takes == "clips of one frame":
             return torch.cat([run(still) for still in clips.split(1, dim=2)], dim=2)

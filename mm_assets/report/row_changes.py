@@ -155,7 +155,7 @@ class RowComparer:
         old, new = self.old.manifest, self.new.manifest
         if self._both_have("files"):
             return Change("media")
-        are_pairs = old.task == new.task == "control"
+        are_pairs = all(manifest.has_hints and not manifest.has_latents for manifest in (old, new))
         if are_pairs and old.recipe.get("media") == new.recipe.get("media"):
             return Change("hint")
         return Change("re-encoded", "media")

@@ -20,6 +20,7 @@ _BY_TASK = {
     "control": "jpg txt png images hint",
     "conversation": "tokens labels attention_mask loss_mask position_ids num_media_tiles packed_seq_params",
 }
+_WITH_HINT = {"diffusion": "hint_latents hint_digest"}
 
 
 def taken_names(recipe: Recipe) -> set[str]:
@@ -28,6 +29,6 @@ def taken_names(recipe: Recipe) -> set[str]:
     # These are taken only where a key asks for them, since recipes without it may have such columns.
     if recipe.model:
         names |= {"prompt_embeds", *PROMPT_TENSORS, "condition", "image_embeds", "hint_latents"}
-    if recipe.task == "diffusion" and recipe.source.hint:
-        names |= {"hint_latents", "hint_digest"}
+    if recipe.source.hint:
+        names.update(_WITH_HINT.get(recipe.task, "").split())
     return names | ({LOG_VARIANCE} if recipe.video_encoder.log_variance else set())

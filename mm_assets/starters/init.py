@@ -65,10 +65,8 @@ def write_recipe(
         raise UsageError(f"{path} is there already. Name another file with --output, or pass --force to replace it.")
     if task and task not in _SETTINGS:
         raise UsageError("The hint column cannot be guessed. Use `--task clip`, then set `task` and `source.hint`.")
-    if model and task not in (None, "diffusion"):
-        raise UsageError("--model is only for `--task diffusion`. Drop one of the two.")
     guess, folder = guess_source(source), path.absolute().parent
-    task = "diffusion" if model else task or guess.task
+    task = task or ("diffusion" if model else guess.task)
     typed = source if is_url(source) or os.path.isabs(source) else os.path.relpath(source, folder)
     data = {
         "name": _name(source),
