@@ -239,9 +239,9 @@ def forget(
     with command(as_json) as show:
         from mm_assets.publishing.forgetting import forget as forget_rows
         from mm_assets.recipe import load_recipe
-        from mm_assets.stages.graph import pipeline
+        from mm_assets.stages.graph import pipeline_for_erasing
 
-        erased = forget_rows(pipeline(load_recipe(recipe)), keys, even_if_unknown)
+        erased = forget_rows(pipeline_for_erasing(load_recipe(recipe)), keys, even_if_unknown)
         show(dataclasses.asdict(erased), texts.forget_text(erased))
 
 

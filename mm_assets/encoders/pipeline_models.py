@@ -64,6 +64,7 @@ class PipelineT5:
         found, parts = model.parts(previous)
         self.pipeline.confirm(parts[0].repository)
         facts = {"pipeline": self.pipeline.class_name, "padded_to": self.settings.max_tokens}
+        found = replace(found, memo=found.memo | {"index": self.pipeline.index})
         return _by_content(found, parts, _with_content(previous, model, found), facts)
 
     def load(self, identity: Identity) -> TextEncoder:
@@ -133,7 +134,8 @@ class PromptModel:
         configs = [parts[name].config.get("text_config", parts[name].config) for name in family.encoders]
         width = sum(config.get("d_model") or config.get("hidden_size") or 0 for config in configs)
         facts = {"pipeline": pipeline.class_name}
-        return _by_content(replace(found, width=width), parts.values(), previous, facts), parts
+        found = replace(found, width=width, memo=found.memo | {"index": pipeline.index})
+        return _by_content(found, parts.values(), previous, facts), parts
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mm_assets.encoders.families import FAMILIES, Family
@@ -20,6 +21,8 @@ class NamedPipeline:
     """The class of each text encoder, tokenizer and vision part that it has, by folder."""
     options: dict[str, Any]
     """The arguments of its class that are not components."""
+    index: dict[str, Any] = field(compare=False)
+    """Its model_index.json. The text model's memo keeps it, for `planned_pipeline`."""
 
     @property
     def has_vision_tower(self) -> bool:
@@ -29,9 +32,11 @@ class NamedPipeline:
     def confirm(self, repository: Repository) -> None:
         """The assets are made before the plan, from a cached index that may be of another commit than the plan's."""
         if _described(repository.name, repository.read_json(INDEX)) != self:
+            advice = "Reload Dagster's definitions."
+            if commit := repository.memo.get("commit"):
+                advice = f"The plan is at commit {commit}. Set `revision` to that, and reload Dagster's definitions."
             raise RecipeError(
-                f"The {INDEX} of {repository.name} is not the one that the assets were made from. Reload Dagster's "
-                "definitions. If the hub has several versions of the model, set `revision` to a commit."
+                f"The {INDEX} of {repository.name} is not the one that the assets were made from. {advice}"
             )
 
 
@@ -49,6 +54,12 @@ def named_pipeline(recipe: Recipe) -> NamedPipeline | None:
             )
         index = repository.read_json(INDEX)
     return _described(name, index)
+
+
+def planned_pipeline(models: Mapping[str, Mapping[str, Any]]) -> NamedPipeline | None:
+    """The pipeline that a plan was made with, from its identities by role. It needs none of the model's files."""
+    index = (text := models.get("text", {})).get("memo", {}).get("index")
+    return _described(text["model"], index) if index else None
 
 
 def _described(name: str, index: dict[str, Any]) -> NamedPipeline:
@@ -70,7 +81,7 @@ def _described(name: str, index: dict[str, Any]) -> NamedPipeline:
     if family.condition and options.get("expand_timesteps"):
         # Wan 2.2's TI2V puts the first frame's latent in place of the noise, and adds no channels.
         family = replace(family, condition="first frame")
-    return NamedPipeline(kind, family, components, options)
+    return NamedPipeline(kind, family, components, options, index)
 
 
 def settled(recipe: Recipe, pipeline: NamedPipeline) -> Recipe:

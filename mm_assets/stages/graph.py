@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
-from mm_assets.encoders.pipelines import named_pipeline, require_bridge_reads, settled
+from mm_assets.encoders.pipelines import NamedPipeline, named_pipeline, planned_pipeline, require_bridge_reads, settled
 from mm_assets.engine.pipeline import Pipeline
+from mm_assets.engine.plan import read_plan
+from mm_assets.engine.running import output_of
 from mm_assets.engine.stage import Stage
-from mm_assets.errors import RecipeError
+from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.columns import in_order
 from mm_assets.shards.names import taken_names
@@ -29,7 +32,24 @@ _OURS = ("plan", "dataset", "build", "build_shards", "publish", "locks", "stagin
 
 def pipeline(recipe: Recipe) -> Pipeline:
     """Reads no source and runs none of the user's code. The result's recipe has the keys that `model` sets."""
-    named = named_pipeline(recipe)
+    return _pipeline(recipe, named_pipeline(recipe))
+
+
+def pipeline_for_erasing(recipe: Recipe) -> Pipeline:
+    """A takedown cannot wait for a `model` that has been moved or withdrawn, so the stored plan stands in for it."""
+    if not recipe.model:
+        return pipeline(recipe)
+    with suppress(MMAssetsError):
+        return pipeline(recipe)
+    plan = read_plan(output_of(recipe))
+    with suppress(RecipeError):
+        if named := planned_pipeline(plan.models if plan else {}):
+            return _pipeline(recipe, named)
+    # Erasing removes the whole folder in `work/` of each stage that this one lacks.
+    return pipeline(recipe.model_copy(update={"model": None, "revision": None, "layout": "plain"}))
+
+
+def _pipeline(recipe: Recipe, named: NamedPipeline | None) -> Pipeline:
     recipe = settled(recipe, named) if named else recipe
     require_bridge_reads(recipe, named)
     stages: list[Stage] = [RawParquet(recipe)]
