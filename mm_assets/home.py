@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from mm_assets.errors import RecipeError
+from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.recipe import Recipe, load_recipe
 
 RECIPES_VARIABLE = "MM_ASSETS_RECIPES"
@@ -33,7 +33,10 @@ def remember_recipe(path: Path) -> None:
 
 
 def find_recipes() -> list[Recipe]:
-    """Those in `$MM_ASSETS_RECIPES`; or else those built here, then those in `recipes/` and in this folder."""
+    """Those in `$MM_ASSETS_RECIPES`; or else those built here, then those in `recipes/` and in this folder.
+
+    A recipe that was only found, and cannot be made into assets, is logged and left out.
+    """
     if listed := os.environ.get(RECIPES_VARIABLE):
         return [load_recipe(path) for path in listed.split(os.pathsep)]
     folder, found = Path.cwd(), dict[str, Recipe]()
@@ -41,7 +44,19 @@ def find_recipes() -> list[Recipe]:
     for recipe in (*_loadable(expected, warn=True), *_loadable(sorted(folder.glob("*.y*ml")), warn=False)):
         if all(recipe.resolve(recipe.output) != other.resolve(other.output) for other in found.values()):
             found.setdefault(recipe.name.replace("-", "_"), recipe)
-    return list(found.values())
+    return list(filter(_has_pipeline, found.values()))
+
+
+def _has_pipeline(recipe: Recipe) -> bool:
+    """Its `model` may be gated or out of reach."""
+    from mm_assets.stages.graph import pipeline
+
+    try:
+        pipeline(recipe)
+    except MMAssetsError as error:
+        logging.getLogger(__name__).warning("Left out: %s: %s", recipe.name, error)
+        return False
+    return True
 
 
 def _loadable(paths: Iterable[Path], warn: bool) -> Iterable[Recipe]:

@@ -30,7 +30,9 @@ def build_definitions(
     run_tags: Mapping[str, Any] | None = None,
     pool: str | None = "gpu",
 ) -> dg.Definitions:
-    """The assets, checks, jobs, sensors and schedules of each recipe. Touches no network, source or model.
+    """The assets, checks, jobs, sensors and schedules of each recipe. Reads no source and no weights.
+
+    For a recipe with `model` it reads that pipeline's model_index.json, from the hub unless the hub's cache has it.
 
     `resources` replaces `<name>_text_encoder`, `<name>_video_encoder` or `<name>_compute`, or without the name that
     of every recipe. `run_tags` go on each job's runs. `pool` is the concurrency pool of the encoding steps.
