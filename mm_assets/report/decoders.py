@@ -9,6 +9,8 @@ from pathlib import Path
 from mm_assets.encoders.dct import DctEncoder
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.models import VideoEncoder, VideoModel
+from mm_assets.encoders.pipeline_models import video_model
+from mm_assets.encoders.pipelines import named_pipeline, settled
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import VideoEncoderSettings
@@ -23,12 +25,14 @@ def load_decoder(manifest: Manifest, recipe: Recipe | None) -> VideoEncoder:
     try:
         built = Identity.from_json(manifest.models["video"])
         settings = VideoEncoderSettings.model_validate(manifest.recipe["video_encoder"])
+        scale = float(built.details.get("sigma_data", 1.0))
     except (KeyError, TypeError, ValueError):
         raise DatasetError("The manifest does not say which video encoder made these latents.") from None
     if built.kind == "dct":
         return DctEncoder()
     if recipe:
-        model = VideoModel(recipe.video_encoder, recipe.folder)
+        named = named_pipeline(recipe)
+        model = video_model(settled(recipe, named) if named else recipe, named)
         return model.load(_same(model.identify(built), built))
     commit = str(built.details.get("commit"))
     if built.kind != "diffusers" or not _HUB_NAME.fullmatch(built.model) or not _COMMIT.fullmatch(commit):
@@ -39,7 +43,7 @@ def load_decoder(manifest: Manifest, recipe: Recipe | None) -> VideoEncoder:
     # In an empty folder, the name cannot mean a local one.
     with tempfile.TemporaryDirectory() as empty:
         pinned = settings.model_copy(update={"model": built.model, "revision": commit, "device": "auto"})
-        model = VideoModel(pinned, Path(empty))
+        model = VideoModel(pinned, Path(empty), scale)
         found = model.identify(None)
         if found.kind != "diffusers":
             raise DatasetError(
@@ -49,7 +53,8 @@ def load_decoder(manifest: Manifest, recipe: Recipe | None) -> VideoEncoder:
 
 
 def _same(found: Identity, built: Identity) -> Identity:
-    if found.fingerprint != built.fingerprint:
+    # A pipeline's VAE is known by its content. Named by itself, the same VAE is known by its place.
+    if found.fingerprint not in (built.fingerprint, built.details.get("by_place")):
         raise UsageError(
             f"The video encoder {found.model} is not the one that made these latents ({built.model}): its weights, "
             "code, precision or normalize differ. Give --recipe the recipe that this version was built with."
