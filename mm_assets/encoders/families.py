@@ -27,11 +27,13 @@ class Family:
     needs: tuple[str, ...] = ()
     """Modules without which the pipeline cleans a prompt in another way."""
     condition: Literal["masked clip", "first frame"] | None = None
+    takes_hint: bool = False
+    """Its transformer is given a second picture to edit."""
     uses_sigma_data: bool = False
     """The pipeline multiplies latents by its scheduler's `sigma_data`."""
     size: tuple[int, int] = (1024, 1024)
     """With `frames` and `fps`, what `init` writes."""
-    frames: int = 1
+    frames: int | tuple[int, ...] = 1
     """1 for a model of pictures."""
     fps: int | None = None
 
@@ -40,6 +42,8 @@ _WAN = Family("Wan", 512, clean="wan", size=(832, 480), frames=81, fps=16)
 _COSMOS = Family("Cosmos", 512, uses_sigma_data=True, size=(1280, 704), frames=121, fps=24)
 _COSMOS_2 = Family("Cosmos-Predict2", 512, size=(1280, 704), frames=93, fps=16)
 _COGVIDEOX = Family("CogVideoX", 226, (STATES, None), size=(720, 480), frames=49, fps=8)
+COGVIDEOX_15 = replace(_COGVIDEOX, size=(1360, 768), frames=(45, 77), fps=16)
+"""It has the classes of CogVideoX 1.0, and is told from that by its transformer's patches of two latent frames."""
 _LTX = Family("LTX-Video", 128, (STATES, MASK, None, None), size=(704, 480), frames=161, fps=25)
 _FLUX = Family("FLUX", 512, (STATES, POOLED, None), encoders=("text_encoder_2",))
 
@@ -59,7 +63,7 @@ FAMILIES = {
     ),
     "MochiPipeline": Family("Mochi", 256, (STATES, MASK, None, None), size=(848, 480), frames=85, fps=30),
     "FluxPipeline": _FLUX,
-    "FluxKontextPipeline": _FLUX,
+    "FluxKontextPipeline": replace(_FLUX, takes_hint=True),
     "StableDiffusion3Pipeline": Family("SD3", 256, (STATES, None, POOLED, None), encoders=("text_encoder_3",)),
     "StableDiffusionXLPipeline": Family(
         "SDXL", 77, (STATES, None, POOLED, None), encoders=("text_encoder", "text_encoder_2")

@@ -5,6 +5,7 @@ These are known by the content of their files, so two pipelines that share a T5 
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from mm_assets.encoders.checkpoints import Part, find_component
 from mm_assets.encoders.identity import Identity
+from mm_assets.encoders.mismatches import vae_difference
 from mm_assets.encoders.models import CODE_VERSIONS, Model, TextModel, VideoModel, check_unchanged, once
 from mm_assets.encoders.pipelines import NamedPipeline, named_pipeline
 from mm_assets.encoders.repositories import Repository, open_repository
@@ -82,15 +84,25 @@ class PipelineVae:
     """Names the pipeline."""
 
     def identify(self, previous: Identity | None = None) -> Identity:
-        scale, memo = 1.0, {}
+        @functools.cache
+        def repository() -> Repository:
+            opened = open_repository(self.place.model, self.place.revision, self.folder, previous, "pipeline")
+            memo["pipeline"] = opened.memo
+            return opened
+
+        facts: dict[str, Any] = {}
+        memo: dict[str, Any] = {}
         if _takes_sigma_data(self.pipeline, self.settings):
-            repository = open_repository(self.place.model, self.place.revision, self.folder, previous, "pipeline")
-            scale = float(repository.read_json("scheduler/scheduler_config.json").get("sigma_data", 0.5))
-            memo = {"pipeline": repository.memo}
-        model = VideoModel(self.settings, self.folder, scale)
+            scheduler = repository().read_json("scheduler/scheduler_config.json")
+            facts["sigma_data"] = float(scheduler.get("sigma_data", 0.5))
+        model = VideoModel(self.settings, self.folder, facts.get("sigma_data", 1.0))
         found, parts = model.parts(previous)
-        facts: dict[str, Any] = {"sigma_data": scale} if memo else {}
         config = parts[0].config if parts else {}
+        # The warnings go by these two, since they read no files.
+        if (self.settings.model, self.settings.subfolder or "vae") != (self.place.model, "vae"):
+            memo["unlike_own"] = vae_difference(found, config, repository())
+        if self.pipeline.may_patch_frames:
+            memo["frames_in_patch"] = self.pipeline.frames_in_patch(repository())
         if self.pipeline.family.condition and config.get("invert_scale_latents") and found.details["normalized"]:
             # CogVideoX 1.5 divides the first frame's latent by the factor that the clip's is multiplied by.
             facts["condition_scale"] = config["scaling_factor"] ** -2

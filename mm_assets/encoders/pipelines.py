@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mm_assets.encoders.families import FAMILIES, Family
+from mm_assets.encoders.families import COGVIDEOX_15, FAMILIES, Family
 from mm_assets.encoders.repositories import INDEX, Repository, cached_index, open_repository
 from mm_assets.errors import RecipeError
 from mm_assets.recipe import Recipe
@@ -28,6 +28,24 @@ class NamedPipeline:
     def has_vision_tower(self) -> bool:
         """FLUX and SD3 may have one too, for adapters that their transformers do not need."""
         return bool(self.family.condition) and "image_encoder" in self.components
+
+    @property
+    def may_patch_frames(self) -> bool:
+        return self.family.name == COGVIDEOX_15.name
+
+    def frames_in_patch(self, repository: Repository) -> int:
+        """What the transformer needs a clip's number of latent frames to be a multiple of."""
+        if self.may_patch_frames and repository.has(file := "transformer/config.json"):
+            return int(repository.read_json(file).get("patch_size_t") or 1)
+        return 1
+
+    def usual(self, recipe: Recipe) -> Family:
+        """The family with the size, length and rate that suit this very model."""
+        if self.may_patch_frames and recipe.model:
+            repository = open_repository(recipe.model, recipe.revision, recipe.folder, None, "model")
+            if self.frames_in_patch(repository) > 1:
+                return COGVIDEOX_15
+        return self.family
 
     def confirm(self, repository: Repository) -> None:
         """The assets are made before the plan, from a cached index that may be of another commit than the plan's."""

@@ -67,6 +67,8 @@ class ClipTensor(CachedStage):
     job: Callable[[Any], Iterator[Any]] = staticmethod(first_frames_of)
     files = 1
     """How many of a row's files it is made from."""
+    repeats_stills = False
+    """For a sample of one frame, the tensor gives away the whole latent."""
 
     def __init__(self, recipe: Recipe, follows: Stage, pipeline: NamedPipeline | None) -> None:
         super().__init__(recipe, follows)
@@ -116,9 +118,12 @@ class ClipTensor(CachedStage):
         wanted = {names_of(row)[0]: row for row in run.rows}
         facts: dict[str, Any] = {}
         results = update_part(run, self, wanted, lambda missing: self._encode(run, missing, facts))
-        good = (slot for name in wanted if not results.fault(name) for slot in results.directory[name])
-        if tiled := sum("tiled" in slot.meta for slot in good):
+        good = {name: results.directory[name] for name in wanted if not results.fault(name)}
+        if tiled := sum("tiled" in slot.meta for slots in good.values() for slot in slots):
             facts["tiled_in_all"] = tiled
+        samples = (slot for row in run.rows for slot in good.get(names_of(row)[0], ()))
+        if self.repeats_stills and (stills := sum(slot.meta["pixels"][0] == 1 for slot in samples)):
+            facts["stills"] = stills
         return replace(results.outcome(run.rows, names_of), facts=facts)
 
     def filler(self, run: ShardRun) -> Filler:
@@ -145,6 +150,12 @@ class ClipTensor(CachedStage):
             yield (
                 f"`{self.name}` of {counted(sum(tiled.values()), 'sample')} in {some(list(tiled))} is encoded in "
                 "tiles, for lack of memory. With more memory, materialize those shards with `force: true`."
+            )
+        if stills := sum(each.facts.get("stills", 0) for each in receipts):
+            yield (
+                f"The model is for image to video, and {counted(stills, 'sample')} {'has' if stills == 1 else 'have'} "
+                "only one frame. The condition of such a sample is all that there is to predict. "
+                "Take the pictures out of the source, or name the text-to-video pipeline."
             )
 
     def _values(self, latent: Sequence[int], example: Example) -> int:
@@ -187,6 +198,7 @@ class HintLatents(ClipTensor):
 class FirstFrameCondition(ClipTensor):
     name = "condition"
     description = "The latent of each clip's first frame, for image to video."
+    repeats_stills = True
 
     def shaped_by(self, models: Models) -> object:
         model = models[self.role]
@@ -206,6 +218,7 @@ class FirstFrameCondition(ClipTensor):
 class MaskedClipCondition(ClipTensor):
     name = "condition"
     description = "For image to video: a mask, then the latent of each clip's first frame followed by blank frames."
+    repeats_stills = True
 
     def prepared(self, item: Decoded) -> Decoded:
         frames = np.full((item.length, *item.clip.frames.shape[1:]), _BLANK, np.float16)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mm_assets.encoders.architectures import takes_only_pictures
-from mm_assets.encoders.mismatches import vae_mismatches
+from mm_assets.encoders.mismatches import model_mismatches, vae_mismatches
 from mm_assets.encoders.models import Model, VideoEncoder
 from mm_assets.encoders.pipeline_models import video_model
 from mm_assets.encoders.pipelines import NamedPipeline
@@ -164,20 +164,27 @@ class VideoLatents(CachedStage):
         return Contribution({self.role: plan.identity(self.role)}, tensors, tiled)
 
     def plan_warnings(self, plan: Plan) -> Iterable[str]:
-        return () if self._pipeline else vae_mismatches(self.recipe, plan.identity(self.role))
+        if self._pipeline:
+            return model_mismatches(self.recipe, self._pipeline.family, plan.identity(self.role))
+        return vae_mismatches(self.recipe, plan.identity(self.role))
 
     def warnings(self, receipts: Sequence[Receipt]) -> Iterator[str]:
         yield from latent_warnings(receipts)
         videos, is_one_frame = sum(each.facts.get("videos", 0) for each in receipts), self.recipe.media.most_frames == 1
         if videos and is_one_frame and self._pipeline:
+            clips, stored = self.recipe.media.clips, "only the first frame is stored"
+            if clips is True:
+                stored = "each frame is a sample, since media.clips is true"
+            elif clips > 1:
+                stored = f"each of the first {clips} frames is a sample, since media.clips is {clips}"
             yield (
-                f"{self._pipeline.family.name} trains on pictures, so of {counted(videos, 'video')} only the first "
-                "frame is stored. To leave videos out, set filters.duration to [0, 0]."
+                f"{self._pipeline.family.name} trains on pictures, so of {counted(videos, 'video')} {stored}. "
+                "To leave videos out, set filters.duration to [0, 0]."
             )
         elif videos and not is_one_frame:
             yield (
                 f"The model is made for pictures, and the source has {counted(videos, 'video')}. A VAE of pictures "
-                "encodes each frame by itself, as one latent frame. Set media.frames to 1 to store only the first."
+                "encodes each frame by itself, as one latent frame. Set media.frames to 1 for samples of one frame."
             )
 
     def report(self, storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> Gallery:

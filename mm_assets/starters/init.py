@@ -80,7 +80,7 @@ def write_recipe(
         data["model"] = os.path.relpath(model, folder) if os.path.isdir(model) and not os.path.isabs(model) else model
     recipe = make_recipe(data, folder)
     if named := named_pipeline(recipe):
-        family = named.family
+        family = named.usual(recipe)
         motion = {"frames": family.frames, "fps": family.fps} if family.fps else {}
         shape = {"size": family.size} if family.fps else {"buckets": {"pixels": math.prod(family.size)}}
         recipe = make_recipe(data | {"media": shape | motion}, folder)
@@ -162,6 +162,6 @@ def _model_settings(recipe: Recipe) -> str:
         return f"media:\n  buckets: {{pixels: {media.buckets.pixels}}}   # a few shapes of the model's usual area\n"
     return (
         f"media:\n  size: {_quoted(media.size)}   # the model's usual width and height\n"
-        f"  frames: {media.frames}   # at most; a list of lengths makes batches fuller\n"
+        f"  frames: {_quoted(media.frames)}   # at most; a list of lengths makes batches fuller\n"
         f"  fps: {media.fps:g}   # faster clips are sampled at this rate\n"
     )
