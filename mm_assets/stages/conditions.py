@@ -36,10 +36,10 @@ from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Contribution, Example, Filler, Size, Stage
 from mm_assets.engine.store import update_part
-from mm_assets.errors import RecipeError
+from mm_assets.errors import BadSample, RecipeError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.grid import Grid
-from mm_assets.media.jobs import first_frames_of, hints_of
+from mm_assets.media.jobs import first_frames_of, hints_of, probed
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.model import EncoderSettings
 from mm_assets.shards.layouts import read_more_tensors
@@ -50,6 +50,7 @@ from mm_assets.storage import Storage
 from mm_assets.words import counted, some
 
 _VERSION = 1
+_HINT_PIXELS = "hint_pixels"
 _BLANK = 127.5
 """The level that a model sees as 0."""
 _ONE = Latent.from_floats(np.ones(1, np.float32)).bits[0]
@@ -193,6 +194,26 @@ class HintLatents(ClipTensor):
     job = staticmethod(hints_of)
     files = 2
     has_own_file = True
+
+    def accepts(self, slot: Slot, is_foreign: bool, plan: Plan) -> bool:
+        return slot.meta.get(_HINT_PIXELS, 0) <= self.recipe.limits.pixels and super().accepts(slot, is_foreign, plan)
+
+    def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
+        for found in super().recover(sample):
+            # A version does not record a hint's size, only the limit that it was within.
+            yield replace(found, meta=functools.partial(_with_limit, found.meta, sample))
+
+    def _encode(self, run: ShardRun, rows: dict[str, Row], facts: dict[str, Any]) -> Iterator[Entry]:
+        limits, names = self.recipe.limits, list(rows)
+        probes = run.decode(probed, ((run.media(row.media[1]), limits) for row in rows.values()))
+        pixels = {names[at]: found.width * found.height for at, found in probes if not isinstance(found, BadSample)}
+        for entry in super()._encode(run, rows, facts):
+            size = {} if "reason" in entry.meta else {_HINT_PIXELS: pixels.get(entry.fingerprint, limits.pixels)}
+            yield replace(entry, meta=entry.meta | size)
+
+
+def _with_limit(meta: Callable[[], dict[str, Any]], sample: PublishedSample) -> dict[str, Any]:
+    return meta() | {_HINT_PIXELS: sample.manifest.recipe["limits"]["pixels"]}
 
 
 class FirstFrameCondition(ClipTensor):
