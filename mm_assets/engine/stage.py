@@ -79,7 +79,7 @@ class Contribution:
     """The dtype of each tensor that it put into the samples."""
     files: Callable[[], dict[str, bytes]] = dict
     unpacked: str | None = None
-    """A digest of what only the report shows. A version is published anew when that changes."""
+    """A digest of what no tar holds, such as a part of the report. A version is published anew when that changes."""
 
 
 class Stage(ABC):

@@ -151,17 +151,17 @@ class VideoLatents(CachedStage):
         return Preview(thumbnails=latent_thumbnails(storage, receipt))
 
     def conclude(self, storage: Storage, plan: Plan, receipts: Sequence[Receipt]) -> Contribution:
-        def tiled() -> dict[str, bytes]:
-            clips: dict[str, list[int]] = {}
-            for receipt in (receipt for receipt in receipts if receipt.facts.get("tiled_in_all")):
-                with Part(storage, receipt.files["part"].path) as part:
-                    for name in part.fingerprints():
-                        if slots := [slot for slot in part.slots(name) if "tiled" in slot.meta]:
-                            clips[fingerprint(name, slots[0].meta["conditions"])] = [slot.piece for slot in slots]
-            return {_TILED: json.dumps(clips, sort_keys=True).encode()} if clips else {}
-
+        clips: dict[str, list[int]] = {}
+        for receipt in (receipt for receipt in receipts if receipt.facts.get("tiled_in_all")):
+            with Part(storage, receipt.files["part"].path) as part:
+                for name in part.fingerprints():
+                    if slots := [slot for slot in part.slots(name) if "tiled" in slot.meta]:
+                        clips[fingerprint(name, slots[0].meta["conditions"])] = [slot.piece for slot in slots]
+        files = {_TILED: json.dumps(clips, sort_keys=True).encode()} if clips else {}
+        # A latent may have the same bytes with and without tiles, so the tars do not show that this file changed.
+        unpacked = fingerprint(sorted(clips.items())) if clips else None
         tensors = {"latent": "bfloat16"} | ({LOG_VARIANCE: "float16"} if self._has_variance else {})
-        return Contribution({self.role: plan.identity(self.role)}, tensors, tiled)
+        return Contribution({self.role: plan.identity(self.role)}, tensors, files.copy, unpacked)
 
     def plan_warnings(self, plan: Plan) -> Iterable[str]:
         if self._pipeline:
