@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import dagster as dg
@@ -90,30 +91,35 @@ def shards_per_run(recipe: Recipe, resource: Any = None) -> int:
 
 
 _ENCODERS = {"text": TextEncoderResource, "video": VideoEncoderResource}
+_RESOURCE_ROLES = {"text": "text", "video": "video", "image": "video"}
+"""For a model's role, that of its resource. The vision tower takes only its device from the video encoder's."""
 
 
 def encoder_keys(pipeline: Pipeline) -> dict[str, str]:
     """By role, the resource key of each model that has one."""
-    return {
-        stage.role: Names(pipeline.recipe).of(f"{stage.role}_encoder") for stage in pipeline if stage.role in _ENCODERS
-    }
+    names, roles = Names(pipeline.recipe), (stage.role for stage in pipeline if stage.role in _RESOURCE_ROLES)
+    return {role: names.of(f"{_RESOURCE_ROLES[role]}_encoder") for role in roles}
 
 
 def recipe_resources(pipeline: Pipeline, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` may name a resource for this recipe, as `demo_compute`, or for every recipe, as `compute`."""
-    defaults = {f"{role}_encoder": _ENCODERS[role]() for role in encoder_keys(pipeline)} | {
-        "compute": ComputeResource()
-    }
+    roles = (role for role in encoder_keys(pipeline) if role in _ENCODERS)
+    defaults = {f"{role}_encoder": _ENCODERS[role]() for role in roles} | {"compute": ComputeResource()}
     names = Names(pipeline.recipe)
     return {names.of(kind): given.get(names.of(kind), given.get(kind, default)) for kind, default in defaults.items()}
 
 
 def model_of(pipeline: Pipeline, stage: str, resource: Callable[[str], Any]) -> Model[Any] | None:
     """`resource` gives one by its key. An encoder resource is a `Model` itself, or gives one for a recipe."""
-    if (key := encoder_keys(pipeline).get(pipeline.stages[stage].role)) is None:
+    role = pipeline.stages[stage].role
+    if (key := encoder_keys(pipeline).get(role)) is None:
         return pipeline.stages[stage].model()
     found = resource(key)
     model: Model[Any] = found if hasattr(found, "identify") else found.model(pipeline.recipe)
+    if role in _ENCODERS:
+        return model
+    own: Any = pipeline.stages[stage].model()
+    model = replace(own, settings=own.settings.model_copy(update={"device": model.settings.device}))
     return model
 
 
