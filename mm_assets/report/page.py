@@ -27,6 +27,12 @@ from mm_assets.words import counted, readable_size
 
 REPORT = "report.html"
 
+_CONDITIONS = {
+    "condition": "the latent made of its first frame",
+    "image_embeds": "the vision tower's states for its first frame",
+    "hint_latents": "the latent of its hint",
+}
+
 
 def write_report(
     storage: Storage,
@@ -47,6 +53,8 @@ def write_report(
     page = _template().render(
         manifest=manifest,
         models={role: model_name(model) for role, model in manifest.models.items()},
+        # A column may have such a name, but no column is bf16.
+        conditions={name: what for name, what in _CONDITIONS.items() if manifest.tensors.get(name) == "bfloat16"},
         set_aside=set_aside(manifest, Table(storage, f"{folder}/{REJECTS_FILE}")),
         previous=previous,
         since=None if previous is None else _since(f"versions/{previous}", Version(storage, folder, manifest)),
