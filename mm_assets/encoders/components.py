@@ -43,9 +43,7 @@ def _sound_tokenizer(tokenizer: Any, part: Part) -> Any:
             folder, local_files_only=True, padding_side=tokenizer.padding_side
         )
     if _drops_spaces(tokenizer):
-        raise ValueError(
-            f"its {part.subfolder} has a byte-level vocabulary and a Metaspace pre-tokenizer, and would drop every space"
-        )
+        raise ValueError(f"its {part.subfolder} would drop every space: it has a byte-level vocabulary under Metaspace")
     ids = tokenizer.encode("a photo", add_special_tokens=False)
     if not ids or tokenizer.unk_token_id in ids:
         raise ValueError(f"its {part.subfolder} knows no words, so its vocabulary is missing or of another kind")

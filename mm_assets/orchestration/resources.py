@@ -116,10 +116,9 @@ def model_of(pipeline: Pipeline, stage: str, resource: Callable[[str], Any]) -> 
         return pipeline.stages[stage].model()
     found = resource(key)
     model: Model[Any] = found if hasattr(found, "identify") else found.model(pipeline.recipe)
-    if role in _ENCODERS:
-        return model
-    own: Any = pipeline.stages[stage].model()
-    model = replace(own, settings=own.settings.model_copy(update={"device": model.settings.device}))
+    if role not in _ENCODERS:
+        own: Any = pipeline.stages[stage].model()
+        model = replace(own, settings=own.settings.model_copy(update={"device": model.settings.device}))
     return model
 
 
