@@ -117,24 +117,26 @@ def ltx_vae(*, seed=0, **config):
     return vae
 
 
+# LTX-Video 0.9.5's layers: levels that halve only space or only time, and a decoder that takes a timestep.
+LTX095 = {
+    "block_out_channels": (8, 16, 32, 64, 128),
+    "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+    "spatio_temporal_scaling": (True,) * 4,
+    "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+    "decoder_block_out_channels": (8, 16, 32),
+    "decoder_layers_per_block": (1,) * 4,
+    "decoder_spatio_temporal_scaling": (True,) * 3,
+    "decoder_inject_noise": (False,) * 4,
+    "upsample_residual": (True,) * 3,
+    "upsample_factor": (2,) * 3,
+    "timestep_conditioning": True,
+    "spatial_compression_ratio": 32,
+    "temporal_compression_ratio": 8,
+}
+
+
 def ltx095_vae(*, seed=0, **config):
-    """LTX-Video 0.9.5's layers: levels that halve only space or only time, and a decoder that takes a timestep."""
-    layers = {
-        "block_out_channels": (8, 16, 32, 64, 128),
-        "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
-        "spatio_temporal_scaling": (True,) * 4,
-        "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
-        "decoder_block_out_channels": (8, 16, 32),
-        "decoder_layers_per_block": (1,) * 4,
-        "decoder_spatio_temporal_scaling": (True,) * 3,
-        "decoder_inject_noise": (False,) * 4,
-        "upsample_residual": (True,) * 3,
-        "upsample_factor": (2,) * 3,
-        "timestep_conditioning": True,
-        "spatial_compression_ratio": 32,
-        "temporal_compression_ratio": 8,
-    }
-    return ltx_vae(seed=seed, **{**layers, **config})
+    return ltx_vae(seed=seed, **{**LTX095, **config})
 
 
 def mochi_vae(*, seed=0, **config):

@@ -173,23 +173,7 @@ def ltx_vae(**config):
 
 
 def ltx095_vae(**config):
-    """From 0.9.5 on, the encoder has other blocks and the decoder takes a timestep."""
-    encoder = {
-        "block_out_channels": (8, 16, 32, 64, 128),
-        "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
-        "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
-        "spatio_temporal_scaling": (True,) * 4,
-    }
-    decoder = {
-        "decoder_block_out_channels": (16, 32, 64),
-        "decoder_layers_per_block": (1,) * 4,
-        "decoder_spatio_temporal_scaling": (True,) * 3,
-        "decoder_inject_noise": (False,) * 4,
-        "upsample_residual": (True,) * 3,
-        "upsample_factor": (2,) * 3,
-    }
-    ratios = {"spatial_compression_ratio": 32, "temporal_compression_ratio": 8}
-    return ltx_vae(timestep_conditioning=True, **encoder, **decoder, **ratios, **config)
+    return ltx_vae(**models.LTX095 | {"decoder_block_out_channels": (16, 32, 64)}, **config)
 
 
 def hunyuan_vae():
