@@ -1,19 +1,20 @@
 """`condition`, `image_embeds` and `hint_latents` are cached each by itself. tests/families has their values."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from mm_assets import build_definitions
+from mm_assets import VideoEncoderResource, build, build_definitions
 from mm_assets.errors import RecipeError
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.tensors import load_tensors
 from mm_assets.training import open_dataset
 from tests.cli.running import run
 from tests.pipelines import load_pipeline, tiny_pipeline
-from tests.projects import Project, clip, rejects_of, samples_of, tars_of
+from tests.projects import Project, clip, picture, rejects_of, samples_of, tars_of
 
 TENSORS = ("hint_latents", "condition", "image_embeds")
 
@@ -131,3 +132,31 @@ def test_a_column_cannot_take_a_conditions_name(tmp_path):
     project = Project(tmp_path / "p", rows=1, model=model("wan_i2v"), columns={"condition": "tests.columns:brightness"})
     with pytest.raises(RecipeError, match="`condition` has the name of"):
         project.build()
+
+
+@pytest.mark.parametrize("lost", [(), ("work", "catalog")])
+def test_a_lower_pixel_limit_sets_aside_the_row_whose_hint_is_above_it(tmp_path, lost):
+    project = Project(tmp_path / "p", rows=2, keyed=True, source={"hint": "hint"}, max_rejected=1.0)
+    project.replace_file(0, picture(1, (128, 96)), "hint")
+    assert project.build().packed == 2
+    for folder in lost:
+        shutil.rmtree(project.out / folder)
+    project.set(limits={"pixels": 128 * 96 - 1})
+    result = project.build()
+    assert rejects_of(result.path) == rejects_of(project.from_nothing()) == {"row-0": "too_large"}
+    # A version does not record a hint's size.
+    assert work(result) == ({"hint_latents": 1} if lost else {})
+
+
+def test_stills_under_image_to_video_are_warned_of_and_the_report_names_the_conditions(project):
+    result = project.build()
+    assert sum("3 samples have only one frame" in warning for warning in result.warnings) == 1
+    page = Path(result.path, "report.html").read_text()
+    assert all(f"<code>{name}</code>" in page for name in TENSORS)
+
+
+def test_the_video_encoders_resource_sets_the_vision_towers_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path / "home"))
+    project = Project(tmp_path / "p", rows=1, model=model("wan_i2v"), video_encoder={"device": "cuda:99"})
+    result = build(project.path, resources={"video_encoder": VideoEncoderResource(device="cpu")})
+    assert result.computed["image_embeds"] == 1

@@ -1,18 +1,24 @@
 """What a recipe's `model` sets, refuses, downloads and reuses. tests/families has the tensors' values."""
 
 import json
+import runpy
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from mm_assets.encoders import devices
 from mm_assets.errors import RecipeError
+from mm_assets.recipe import load_recipe
 from mm_assets.shards.dataset import Dataset
+from mm_assets.starters.init import write_recipe
 from mm_assets.training import open_dataset
 from tests import models
+from tests.cli.running import run
 from tests.pipelines import load_pipeline
-from tests.projects import Project, tars_of
+from tests.projects import Project, clip, samples_of, tars_of
 from tests.stages.test_conditions import model, work
 
 NEW = {"condition": 4, "image_embeds": 4}
@@ -210,3 +216,149 @@ def test_two_text_encoders_and_a_vae_take_turns_on_a_device_that_holds_one(tmp_p
     with torch.nn.modules.module.register_module_forward_hook(is_held):
         assert work(project.build()) == {"texts": 4, "media": 4}
     assert {type(module).__name__ for module in seen} >= {"CLIPTextModel", "T5EncoderModel", "Autoencoder"}
+
+
+@pytest.mark.parametrize(
+    ("clips", "samples", "expected"), [(True, 3, "each frame is a sample"), (2, 2, "first 2 frames")]
+)
+def test_a_model_of_pictures_says_what_clips_makes_of_a_video(tmp_path, clips, samples, expected):
+    project = Project(tmp_path / "p", rows=1, model=model("flux"), media={"frames": None, "clips": clips})
+    project.replace_file(0, clip(1, frames=3))
+    result = project.build()
+    (warning,) = mismatches(result)
+    assert expected in warning and result.samples == samples
+
+
+@pytest.mark.parametrize(
+    ("name", "vae", "expected"),
+    [
+        ("wan", "dct", "video_encoder.model is dct, which is not the VAE"),
+        ("wan", "vae:make", "video_encoder.model is vae:make, which is not the VAE"),
+        ("wan", "cogvideox", "is an AutoencoderKLCogVideoX, and"),
+        ("wan", "wan22_ti2v", "has the grid 16×16×4 with 48 channels, and"),
+        ("flux", "sd3", "is scaled by other statistics"),
+        ("wan", "wan_i2v", None),
+    ],
+)
+def test_a_vae_whose_latents_the_pipeline_was_not_trained_on_is_warned_of(tmp_path, name, vae, expected):
+    settings = {"model": vae if vae in ("dct", "vae:make") else model(vae)}
+    project = Project(tmp_path / "p", rows=1, model=model(name), video_encoder=settings)
+    (project.folder / "vae.py").write_text("def make(): ...")
+    warnings = project.status().warnings
+    assert [expected in warning for warning in warnings] == ([True] if expected else [])
+    if vae == "dct":
+        assert project.build().warnings == warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [
+        ("flux_kontext", {}, "source.hint names none"),
+        ("flux_kontext", {"source": {"hint": "hint"}}, None),
+        ("cogvideox15_i2v", {"media": {"frames": 49}}, "clips of 49 frames, which give 13"),
+        ("cogvideox15_i2v", {"media": {"frames": [45, 49, 77]}}, "clips of 49 frames, which give 13"),
+        ("cogvideox15_i2v", {"media": {"frames": 45}}, "clips of 41 frames, which give 11"),
+        ("cogvideox15_i2v", {"media": {"frames": 45, "min_frames": 45}}, None),
+        ("cogvideox15_i2v", {"media": {"frames": [45, 77]}}, None),
+        ("cogvideox_i2v", {"media": {"frames": 49}}, None),
+    ],
+)
+def test_samples_that_the_transformer_could_not_take_are_warned_of(tmp_path, name, settings, expected):
+    warnings = Project(tmp_path / "p", rows=1, model=model(name), **settings).status().warnings
+    assert [expected in warning for warning in warnings] == ([True] if expected else [])
+
+
+@pytest.mark.parametrize(("name", "frames"), [("cogvideox_i2v", 49), ("cogvideox15_i2v", (45, 77))])
+def test_init_writes_lengths_that_each_cogvideox_takes(tmp_path, name, frames):
+    table = Project(tmp_path / "p", rows=1, model=model(name)).folder / "rows.parquet"
+    write_recipe(str(table), tmp_path / "recipe.yaml", model=model(name))
+    assert load_recipe(tmp_path / "recipe.yaml").media.frames == frames
+
+
+@pytest.mark.parametrize(
+    ("file", "variant"),
+    [
+        ("text_encoder/model.safetensors", "text_encoder/model.fp16.safetensors"),
+        ("vae/diffusion_pytorch_model.safetensors", "vae/diffusion_pytorch_model.bf16.safetensors"),
+    ],
+)
+def test_weights_that_are_there_only_as_a_variant_are_refused_with_the_name_to_give_them(tmp_path, file, variant):
+    folder = shutil.copytree(model("flux"), tmp_path / "model")
+    (folder / file).rename(folder / variant)
+    with pytest.raises(RecipeError, match=f"rename {variant} to {file}"):
+        Project(tmp_path / "p", rows=1, model=str(folder)).build()
+
+
+def test_weights_in_the_caches_shared_store_are_still_known_by_their_sha256(tmp_path, hub):
+    """huggingface_hub may make a blob a link to a file that is named by its Xet hash."""
+    project = Project(tmp_path / "p", rows=1, model="lab/wan")
+    project.build()
+    for number, weights in enumerate(hub.cache.glob("*/snapshots/*/*/*.safetensors")):
+        blob = weights.resolve()
+        blob.symlink_to(blob.rename(hub.cache / f"{number:064x}"))
+    project.set(output="other")
+    cached = Dataset(project.build().path).manifest.models
+    assert cached == Dataset(str(project.folder / "out")).manifest.models
+
+
+def test_a_new_output_reuses_one_whose_recipe_named_the_encoders(tmp_path, hub):
+    project = Project(tmp_path / "p", rows=1, **by_encoders("lab/wan"))
+    project.build()
+    project.set(**by_model("lab/wan"), output="new", reuse=["out"])
+    assert work(project.build()) == {}
+
+
+@pytest.mark.parametrize("name", ["wan", "cosmos"])
+def test_show_decodes_a_pipelines_latent_with_its_recipe_or_from_the_hub(tmp_path, hub, name):
+    hub.publish("lab/model", model(name))
+    project = Project(tmp_path / "p", rows=1, keyed=True, model="lab/model", video_encoder={"precision": "fp32"})
+    project.build()
+    # The oracle for the scaling is the same picture stored without any.
+    project.set(output="raw", video_encoder={"normalize": False})
+    project.build()
+    project.set(output="out", video_encoder={"normalize": None})
+    pictures = []
+    for arguments in (["raw"], ["out"], ["out", "--recipe", "recipe.yaml"]):
+        ended = run(project.folder, "show", *arguments, "row-0", "--save", "row.png")
+        assert ended.status == 0, ended.stderr
+        pictures.append(np.asarray(Image.open(project.folder / "row.png"), np.float32))
+    assert max(np.abs(picture - pictures[0]).mean() for picture in pictures) < 2
+
+
+@pytest.mark.parametrize("has_work", [True, False])
+def test_forget_needs_no_model(tmp_path, has_work):
+    folder = shutil.copytree(model("wan_i2v"), tmp_path / "model")
+    project = Project(tmp_path / "p", rows=2, keyed=True, samples_per_shard=1, model=str(folder))
+    project.build()
+    if not has_work:
+        shutil.rmtree(project.out / "work")
+    folder.rename(tmp_path / "away")
+    ended = run(project.folder, "forget", "recipe.yaml", "row-0")
+    assert ended.status == 0, ended.stderr
+    assert len(samples_of(str(project.out))) == 1
+    assert len(list(project.out.glob("work/condition/*/receipt.json"))) == has_work
+    (tmp_path / "away").rename(folder)
+    assert work(project.build()) == {}
+
+
+def test_a_recipe_whose_model_cannot_be_had_is_left_out_of_the_definitions(tmp_path, hub, monkeypatch, caplog):
+    hub.publish("lab/gated", model("wan"), gated=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
+    for name in ("gated", "missing", "wan"):
+        recipe = f"name: {name}\nmodel: lab/{name}\nsource: {{path: rows.csv}}\noutput: {name}"
+        (tmp_path / f"{name}.yaml").write_text(recipe)
+    definitions = runpy.run_module("mm_assets.definitions")["defs"]
+    assert {key.path[0] for asset in definitions.assets for key in asset.keys} == {"wan"}
+    assert "Left out: gated: lab/gated is gated" in caplog.text and "Left out: missing: " in caplog.text
+
+
+def test_a_cached_index_of_another_commit_is_refused_with_the_commit_to_pin(tmp_path, hub):
+    project, commit = Project(tmp_path / "p", rows=1, model="lab/wan"), hub.refs["lab/wan", "main"]
+    project.build()
+    later = hub.publish("lab/wan", model("wan_i2v"))
+    assert "condition" in Project(tmp_path / "other", rows=1, model="lab/wan", revision=later).pipeline.stages
+    with pytest.raises(RecipeError, match=f"The plan is at commit {commit}"):
+        project.build()
+    project.set(revision=commit)
+    assert work(project.build()) == {}

@@ -10,7 +10,7 @@ from mm_assets.engine.running import output_of
 from mm_assets.recipe.model import VideoEncoderSettings
 from mm_assets.report.previews import Previewer
 from tests.compute.watched import SETTINGS, Letters
-from tests.projects import Project, picture
+from tests.projects import Project, picture, tars_of
 from tests.stages.networks import Cramped, Pooling
 
 
@@ -27,20 +27,25 @@ def stored(project, shard="train-00000"):
         return receipt, [part.slots(name)[0].meta for name in part.fingerprints()]
 
 
+class Crowded(Pooling):
+    """Out of memory for its first so many calls."""
+
+    def __init__(self, refusals):
+        super().__init__()
+        self.refusals = refusals
+
+    def encode(self, pixels):
+        self.refusals -= 1
+        if self.refusals >= 0:
+            raise MemoryError
+        return super().encode(pixels)
+
+
 def test_a_passing_shortage_tiles_one_shard_and_is_recorded_and_reported(tmp_path):
-    class Crowded(Pooling):
-        refusals = 2
-
-        def encode(self, pixels):
-            self.refusals -= 1
-            if self.refusals >= 0:
-                raise MemoryError
-            return super().encode(pixels)
-
     project = Project(tmp_path / "p", rows=4, **SETTINGS | {"samples_per_shard": 2})
     for number in range(4):
         project.replace_file(number, picture(number, (512, 32)))
-    models = models_with(Crowded(), 2)
+    models = models_with(Crowded(2), 2)
     result = project.build(models)
     (first, tiled), (second, whole) = stored(project), stored(project, "train-00001")
     assert [meta["tiled"] for meta in tiled] == [True, True] and first.facts["tiled"] == 2
@@ -95,3 +100,14 @@ def test_work_that_a_gpu_did_while_the_host_wrote_counts_as_encoding(tmp_path, m
     project = Project(tmp_path / "p", rows=2, **SETTINGS | {"samples_per_shard": 2})
     project.build(models_with(Pooling(), 2))
     assert stored(project)[0].timings["encode"] == 50
+
+
+def test_latents_that_come_out_the_same_without_tiles_are_no_longer_listed_as_tiled(tmp_path):
+    project = Project(tmp_path / "p", rows=1, **SETTINGS)
+    project.replace_file(0, picture(0, (512, 32)))
+    models = models_with(Crowded(1), 1)
+    tiled = tars_of(project.build(models).path)
+    assert (project.out / "current/tiled.json").exists()
+    project.set(video_encoder={"tiling": False})
+    assert tars_of(project.build(models).path) == tiled
+    assert not (project.out / "current/tiled.json").exists()
