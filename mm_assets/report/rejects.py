@@ -27,7 +27,7 @@ ADVICE = {
     "Loosening a filter encodes only the rows that it lets in.",
     "excluded": "The key is in the recipe's exclude file or was forgotten, or the server opted out of AI training. "
     "These do not count towards max_rejected.",
-    "bad_conversation": "Correct the turns: they need known roles, and one placeholder for each media file.",
+    "bad_conversation": "Correct the turns as the row's detail says: roles in order, and a file for each placeholder.",
 }
 _EXAMPLES = 5
 

@@ -136,7 +136,9 @@ def _picture_problems(files: Files, row: Fields) -> Iterator[str]:
 
 def _conversation_problems(files: Files, info: Fields) -> Iterator[str]:
     conversation = info["conversation"]
-    if not any(turn["role"] == "assistant" and turn["text"] for turn in conversation["turns"]):
+    if not any(
+        turn["role"] == "assistant" and (turn["text"] or "tool_calls" in turn) for turn in conversation["turns"]
+    ):
         yield "its conversation has no answer."
     if len(conversation["media"]) != len(info["files"]):
         yield f"its conversation has {len(conversation['media'])} placeholders for {len(info['files'])} files."

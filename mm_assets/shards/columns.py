@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -59,6 +60,22 @@ JSON_FIELDS = (
 )
 # The aesthetic score is a kept column itself.
 OWN_NAMES = {*INDEX_TYPES, *JSON_FIELDS} - {"aesthetic_score"}
+
+_TURN = {"role": "", "text": "", "label": ""}
+_CALLS = {"tool_calls": [{"id": "", "name": "", "arguments": ""}], "tool_call_id": "", "name": ""}
+FULL_CONVERSATION = {
+    "system": "",
+    "turns": [_TURN | {"weight": 0, "parts": [{"type": "", "text": ""}]} | _CALLS],
+    "media": [""],
+    "tools": "",
+}
+"""Every field that a conversation can have. `datasets` drops those that the card does not declare."""
+OPTIONAL_FIELDS = {b"mm-assets": b"optional conversation fields"}
+"""The metadata of an index in which some conversation has more than the fields that all have."""
+
+
+def has_optional_fields(conversation: Mapping[str, Any]) -> bool:
+    return "tools" in conversation or any(len(turn) > len(_TURN) for turn in conversation["turns"])
 
 
 def kept_names(columns: Collection[str]) -> dict[str, str]:

@@ -19,7 +19,7 @@ import yaml
 from mm_assets.errors import BuildError
 from mm_assets.recipe.model import Layout
 from mm_assets.shards.card import dataset_card
-from mm_assets.shards.columns import COMMON_TYPES, LATENT_TYPES, REJECTS
+from mm_assets.shards.columns import COMMON_TYPES, FULL_CONVERSATION, LATENT_TYPES, OPTIONAL_FIELDS, REJECTS
 from mm_assets.shards.manifest import Manifest, ShardEntry, write_manifest
 from mm_assets.shards.tar import sample_files
 from mm_assets.shards.writing import WrittenShard
@@ -92,7 +92,11 @@ def write_version(
 
     totals, reasons = IndexTotals(), Counter[str]()
     no_rows = pa.schema(COMMON_TYPES | (LATENT_TYPES if "latent" in tensors else {}))
-    digests[INDEX] = _write_table(storage, f"{folder}/{INDEX}", _index_parts(storage, shards, totals), no_rows)
+    first, parts = _first_json(storage, shards[0]) if shards else {}, _index_parts(storage, shards, totals)
+    if "conversation" in first and OPTIONAL_FIELDS in (_index_of(storage, s).schema_arrow.metadata for s in shards):
+        first["conversation"] = FULL_CONVERSATION
+        parts = (part.replace_schema_metadata(OPTIONAL_FIELDS) for part in parts)
+    digests[INDEX] = _write_table(storage, f"{folder}/{INDEX}", parts, no_rows)
     digests[REJECTS_FILE] = _write_table(storage, f"{folder}/{REJECTS_FILE}", _reject_parts(rejects, reasons), REJECTS)
     packed, rejected = sum(shard.rows for shard in shards), reasons.total()
     if rows != packed + rejected:
@@ -123,7 +127,6 @@ def write_version(
         shards=entries,
         files={},
     )
-    first = _first_json(storage, shards[0]) if shards else {}
     small = {name: yaml.safe_dump(data, sort_keys=False).encode() for name, data in energon_metadata(entries).items()}
     small["README.md"] = dataset_card(manifest, first, sorted(totals.suffixes)).encode()
     small |= files
@@ -144,11 +147,15 @@ def energon_metadata(shards: Sequence[ShardEntry]) -> dict[str, dict[str, Any]]:
     }
 
 
+def _index_of(storage: Storage, shard: WrittenShard) -> pq.ParquetFile:
+    return pq.ParquetFile(pa.BufferReader(storage.read(shard.index.path)))
+
+
 def _index_parts(storage: Storage, shards: Sequence[WrittenShard], totals: IndexTotals) -> Iterator[pa.Table]:
     waiting: list[pa.Table] = []
     schema = None
     for shard in shards:
-        table = pq.ParquetFile(pa.BufferReader(storage.read(shard.index.path))).read(use_threads=False)
+        table = _index_of(storage, shard).read(use_threads=False)
         schema = schema or table.schema
         if table.schema != schema:
             raise BuildError(f"{shard.name} was packed with other columns than {shards[0].name}; pack them again.")

@@ -18,7 +18,15 @@ import pyarrow.parquet as pq
 
 from mm_assets.errors import DatasetError
 from mm_assets.shards import tar
-from mm_assets.shards.columns import COMMON_TYPES, INDEX_TYPES, JSON_FIELDS, KEPT_TYPES, kept_names
+from mm_assets.shards.columns import (
+    COMMON_TYPES,
+    INDEX_TYPES,
+    JSON_FIELDS,
+    KEPT_TYPES,
+    OPTIONAL_FIELDS,
+    has_optional_fields,
+    kept_names,
+)
 from mm_assets.shards.layouts import sample_members
 from mm_assets.shards.sample import Sample, member_name
 from mm_assets.storage import Storage, StoredFile, recording, store
@@ -56,7 +64,7 @@ def write_shard(
     names = kept_names(column_types)
     zeros = {names[column]: _ZEROS[kind] for column, kind in column_types.items()}
     rows: list[dict[str, Any]] = []
-    offsets = [0]
+    offsets, metadata = [0], None
     with recording(storage, f"{stem}.tar") as archive:
         pending: list[bytes] = []
         for sample in samples:
@@ -66,6 +74,8 @@ def write_shard(
             info = own | {field: sample.info[field] for field in JSON_FIELDS if field in sample.info} | sample.info
             for column, value in kept.items():
                 info.setdefault(column, zeros[column] if value is None else value)
+            if "conversation" in sample.info and has_optional_fields(sample.info["conversation"]):
+                metadata = OPTIONAL_FIELDS
             size = 0
             for suffix, content in sample_members(sample, _to_json(info).encode(), layout).items():
                 pending += tar.member_blocks(member + suffix, content)
@@ -81,7 +91,7 @@ def write_shard(
     types = {column: kind for column, kind in INDEX_TYPES.items() if column in rows[0]} if rows else dict(COMMON_TYPES)
     types |= {names[column]: KEPT_TYPES[kind] for column, kind in column_types.items()}
     with recording(storage, f"{stem}.parquet") as index:
-        pq.write_table(pa.Table.from_pylist(rows, pa.schema(types)), index, compression="zstd")
+        pq.write_table(pa.Table.from_pylist(rows, pa.schema(types, metadata)), index, compression="zstd")
     return WrittenShard(name, split, len(rows), len({row["key"] for row in rows}), archive.stored, idx, index.stored)
 
 

@@ -17,7 +17,7 @@ from mm_assets.recipe.model import Recipe, Task
 from mm_assets.sources.cells import as_captions, as_key, as_media
 from mm_assets.sources.chunks import NAME_COLUMN, Request, folded
 from mm_assets.sources.columns import as_number
-from mm_assets.sources.conversations import TURN_COLUMNS
+from mm_assets.sources.conversations import holds_conversations
 from mm_assets.sources.formats import Contents, find_contents, read_chunks
 from mm_assets.sources.rows import SourceRow, read_rows
 from mm_assets.sources.suffixes import names_media
@@ -49,7 +49,7 @@ def guess_source(path: str) -> Guess:
     """Look at a source, whose relative path starts at the working directory. Reads it to its end."""
     contents = find_contents(_recipe(path, "diffusion"))
     sample = _sample(contents, path)
-    has_turns = any(folded(name) in TURN_COLUMNS for name in sample)
+    has_turns = holds_conversations(sample)
     task: Task = "conversation" if has_turns else "diffusion"
     media, caption = "media", "caption"
     if not has_turns and not contents.media:

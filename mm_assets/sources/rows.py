@@ -15,7 +15,7 @@ from mm_assets.recipe.model import Recipe
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, folded
 from mm_assets.sources.columns import with_decimal_point
-from mm_assets.sources.conversations import TURN_COLUMNS, parse_conversation
+from mm_assets.sources.conversations import TURN_COLUMNS, names_turns, parse_conversation
 from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
 from mm_assets.sources.local_files import is_absolute
@@ -135,12 +135,12 @@ def _needed_columns(recipe: Recipe) -> dict[str, str]:
 
 def _conversation_media(recipe: Recipe) -> str | None:
     """A column that the recipe names in place of `image`."""
-    return None if recipe.source.media in ("media", "image", "video") else recipe.source.media
+    return None if recipe.source.media in ("media", "image", "video", "videos") else recipe.source.media
 
 
 def _missing(needed: dict[str, str], header: Sequence[str]) -> list[str]:
     found = set(map(folded, header))
-    return [name for name in needed if found.isdisjoint(TURN_COLUMNS if name == TURN_COLUMNS[0] else [folded(name)])]
+    return [name for name in needed if not (names_turns(found) if name == TURN_COLUMNS[0] else folded(name) in found)]
 
 
 def _check_columns(needed: dict[str, str], header: Sequence[str], label: str) -> None:
@@ -204,7 +204,8 @@ def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:
 def _fill_conversations(rows: list[SourceRow], chunk: Chunk, recipe: Recipe, json_lines: bool) -> None:
     columns = {name: chunk.column(name) for name in map(folded, chunk.columns)}
     if name := _conversation_media(recipe):
-        columns["image"] = chunk.column(name)
+        columns.pop("images", None)
+        columns["images" if folded(name) == "images" else "image"] = chunk.column(name)
     for number, row in enumerate(rows):
         record = {name: cells[number] for name, cells in columns.items() if cells[number] is not None}
         try:

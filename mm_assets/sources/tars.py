@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, SizedRecord, record_chunks
-from mm_assets.sources.conversations import TURN_COLUMNS
+from mm_assets.sources.conversations import with_members
 from mm_assets.sources.json_scanner import decode
 from mm_assets.sources.suffixes import MEDIA, PICTURES, VIDEOS, suffix_of
 from mm_assets.sources.text import well_formed, whole_text
@@ -77,10 +77,8 @@ def _record(name: str, members: dict[str, bytes], request: Request) -> dict[str,
     if "txt" in members:
         record["caption"] = record["txt"]
     media = [suffix for suffix in members if suffix_of(f".{suffix}") in MEDIA]
-    if any(column in record for column in TURN_COLUMNS):
-        for column, kinds in (("image", PICTURES), ("video", VIDEOS)):
-            if found := [members[suffix] for suffix in media if suffix_of(f".{suffix}") in kinds]:
-                record[column] = found
+    by_kind = ({name: members[name] for name in media if suffix_of(f".{name}") in kind} for kind in (PICTURES, VIDEOS))
+    record = with_members(record, *by_kind)
     if media:
         # A member that the recipe names is its hint; a picture beside a video is its thumbnail.
         first = min(media, key=lambda suffix: (request.expects(suffix), suffix not in VIDEOS, "." in suffix))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from mm_assets.errors import UsageError
+from mm_assets.sources.conversations import parse_conversation
 from mm_assets.training.conversation.labelling import Labeller
 from mm_assets.training.conversation.templates import TEMPLATES, Template, lay_out
 from mm_assets.training.conversation.truncation import truncate
@@ -191,3 +192,31 @@ def test_media_that_cannot_fit_go_whole_from_the_end():
     assert (short == -200).sum() == 1
     assert [text_of(GPT2, run) for run in labelled_runs(short_labels)] == [" One</s>"]
     assert truncate(tokens, labels, [576, 576], None, 576) is None
+
+
+def from_messages(*messages, **columns):
+    return parse_conversation({"messages": list(messages), **columns}, img_tags=False)[0]
+
+
+@pytest.mark.parametrize(("template", "stop"), [("mistral", "</s>"), ("tokenizer", "<|im_end|>")])
+def test_answers_of_weight_0_and_results_of_tools_are_read_but_not_labelled(template, stop):
+    talk = from_messages(
+        {"role": "user", "content": "Colour?"},
+        {"role": "assistant", "content": "Blue.", "weight": 0},
+        {"role": "user", "content": "Look again."},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": '{"at": 1}'}}]},
+        {"role": "tool", "content": "crimson"},
+        {"role": "assistant", "content": "Red."},
+        tools=[{"name": "look", "description": "Opens the eyes"}],
+    )
+    tokens, labels = Labeller(tokenizer(SMOL), template)(talk)
+    call = '<tool_call>\n{"name": "look", "arguments": {"at": 1}}\n</tool_call>'
+    assert [text_of(SMOL, run) for run in labelled_runs(labels)] == [call + stop, "Red." + stop]
+    assert all(words in text_of(SMOL, tokens) for words in ("Blue.", "crimson", "Opens the eyes"))
+
+
+def test_a_placeholder_in_a_typed_text_part_is_text():
+    parts = [{"type": "image", "url": "a.jpg"}, {"type": "text", "text": "Is <image> SVG?"}]
+    talk = from_messages({"role": "user", "content": parts}, {"role": "assistant", "content": "Yes."})
+    tokens, _ = Labeller(tokenizer(GPT2), "mistral")(talk)
+    assert (tokens < 0).sum() == 1 and "Is <image> SVG?" in text_of(GPT2, tokens[tokens >= 0])

@@ -12,9 +12,13 @@ from numpy.typing import NDArray
 from mm_assets.errors import UsageError
 from mm_assets.sources.conversations import PLACEHOLDER
 from mm_assets.training.conversation.templates import TEMPLATES, Piece, Template, lay_out, lay_out_chat
+from mm_assets.training.messages import with_tools_as_text
 
 IGNORE = -100
 MEDIA_TOKENS = {"image": -200, "video": -300}
+
+# A noncharacter, put into a placeholder that is only text until the media have been found.
+_BREAK = "\U0010ffff"
 
 Ids = NDArray[np.int64]
 # A token's id, and whether it gets a label.
@@ -49,6 +53,7 @@ class Labeller:
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def __call__(self, conversation: Mapping[str, Any]) -> tuple[Ids, Ids]:
+        conversation = _as_plain_turns(conversation)
         if self.template:
             pieces = lay_out(conversation, self.template)
         else:
@@ -132,6 +137,21 @@ class Labeller:
             yield Span(number, at, at + len(control), True) if at >= 0 else Span(number, first, last, False)
 
 
+def _as_plain_turns(conversation: Mapping[str, Any]) -> dict[str, Any]:
+    """With a `text` in each turn, and with no placeholder but those of the media."""
+
+    def broken(text: str) -> str:
+        return PLACEHOLDER.sub(rf"<{_BREAK}\1>", text)
+
+    def plain(turn: dict[str, Any]) -> dict[str, Any]:
+        parts = turn.get("parts", ())
+        text = "".join(broken(part["text"]) if "text" in part else f"<{part['type']}>" for part in parts)
+        return turn if "text" in turn and _BREAK not in text else turn | {"text": text}
+
+    found = with_tools_as_text(conversation)
+    return found | {"system": broken(found["system"]), "turns": [plain(turn) for turn in found["turns"]]}
+
+
 def _edge(learned: bytes, first: int, last: int) -> int | None:
     """Where an answer begins or ends inside a span."""
     if first >= last:
@@ -150,7 +170,7 @@ def _between_media(pieces: Sequence[Piece]) -> Iterator[list[Piece] | int]:
                 yield MEDIA_TOKENS[part]
                 run = []
             elif part:
-                run.append(piece._replace(text=part))
+                run.append(piece._replace(text=part.replace(f"<{_BREAK}", "<")))
     yield run
 
 

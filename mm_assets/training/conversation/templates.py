@@ -125,7 +125,8 @@ def lay_out(conversation: Mapping[str, Any], template: Template) -> list[Piece]:
             pieces.append(Piece(template.before_answer))
             if turn["label"] and template.attributes:
                 pieces += _filled(template.attributes, "{label}", turn["label"])
-            pieces += [_answer(pieces, text), Piece(template.stop, learned=True)]
+            learned = turn.get("weight") != 0
+            pieces += [_answer(pieces, text, learned), Piece(template.stop, learned=learned)]
     return pieces
 
 
@@ -146,7 +147,8 @@ def lay_out_chat(conversation: Mapping[str, Any], tokenizer: Any, controls: re.P
             # The turn ends in ordinary text: that which follows an answer when nothing else does.
             ending = _rendered([{"role": role, "text": "x"} for role in ("user", "assistant")], tokenizer)[-1]
             stop = next((end for end in (ending.rstrip(), ending) if end and after.startswith(end)), "")
-        pieces += [_answer(pieces, text), Piece(stop, learned=True), Piece(after[len(stop) :])]
+        learned = turn.get("weight") != 0
+        pieces += [_answer(pieces, text, learned), Piece(stop, learned=learned), Piece(after[len(stop) :])]
     return pieces
 
 
@@ -178,13 +180,13 @@ def _rendered(turns: list[dict[str, str]], tokenizer: Any) -> list[str]:
     return parts
 
 
-def _answer(pieces: list[Piece], text: str) -> Piece:
+def _answer(pieces: list[Piece], text: str, learned: bool) -> Piece:
     """An answer, which takes over the space before it from `pieces`: tokenizers join a space to the next word."""
     last = pieces[-1]
     if last.text.endswith(" ") and not last.typed:
         pieces[-1] = last._replace(text=last.text[:-1])
         text = " " + text
-    return Piece(text, typed=True, learned=True)
+    return Piece(text, typed=True, learned=learned)
 
 
 def _filled(markup: str, field: str, text: str) -> list[Piece]:
