@@ -11,6 +11,7 @@ import typer
 
 from mm_assets.cli.output import command
 from mm_assets.errors import UsageError
+from mm_assets.report.excerpts import told_turn
 from mm_assets.words import counted, readable_size
 
 Lines = Iterator[tuple[str, str]]
@@ -122,8 +123,10 @@ def _source(source: dict[str, Any]) -> Lines:
 def _stages(told: dict[str, Any]) -> Lines:
     if "conversation" in told:
         conversation = told["conversation"]
-        system = [f"system: {conversation['system']}"] if conversation["system"] else []
-        yield from _under("conversations", system + [f"{t['role']}: {t['text']}" for t in conversation["turns"]])
+        said = [(name, conversation[name]) for name in ("system", "tools") if conversation.get(name)]
+        yield from _under(
+            "conversations", [f"{who}: {text}" for who, text in (*said, *map(told_turn, conversation["turns"]))]
+        )
         return
     yield from _under("captions", told["captions"])
     if "latent" not in told:

@@ -44,6 +44,17 @@ def sample_frames(source: Source, frames: Frames, decoder: Decoder = "pyav") -> 
     return _stacked(pixels)
 
 
+def frame_numbers(source: Source, frames: Frames, decoder: Decoder = "pyav") -> tuple[list[int], int, float]:
+    """Which of the container's frames `sample_frames` takes, how many it lists, and their mean rate."""
+    with open_media(source, Limits(), decoder) as media:
+        times = [] if isinstance(media, Still) else media.listed_times() or [frame.time for frame in media.frames(0)]
+    if len(times) < 2 or times[-1] <= times[0]:
+        return [0], 1, 1.0
+    every = range(len(times))
+    chosen = every if frames == "all" else _chosen(every, 1 if frames == "first" else frames)
+    return [int(number) for number in chosen], len(times), (len(times) - 1) / (times[-1] - times[0])
+
+
 @dataclass(frozen=True)
 class SpacedFrames:
     pixels: np.ndarray

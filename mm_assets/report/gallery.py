@@ -12,6 +12,7 @@ import numpy as np
 from mm_assets.grid import Grid
 from mm_assets.media.decode import Clip, decode
 from mm_assets.recipe.model import Limits, Media
+from mm_assets.report.excerpts import told_turn
 from mm_assets.report.round_trips import RoundTrip
 from mm_assets.report.tables import Table
 from mm_assets.report.thumbnails import SIDE, thumbnail
@@ -33,7 +34,7 @@ class Card:
     pictures: list[tuple[str, str]]
     """A label and a data URI each."""
     trip: RoundTrip | None = None
-    turns: list[dict[str, str]] = field(default_factory=list)
+    turns: list[tuple[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def stored_gallery(storage: Storage, folder: str, index: Table, samples: int) ->
             continue
         files = sample_files(storage.read(f"{folder}/{row['shard']}", row["offset"], row["size"]))
         turns = json.loads(files["json"]).get("conversation", {}).get("turns", [])
-        cards.append(Card(row, stored_pictures(files), turns=turns[:_TURNS_SHOWN]))
+        cards.append(Card(row, stored_pictures(files), turns=[*map(told_turn, turns[:_TURNS_SHOWN])]))
     return Gallery(cards)
 
 

@@ -18,7 +18,9 @@ _BY_TASK = {
     """,
     "clip": "jpg txt images",
     "control": "jpg txt png images hint",
-    "conversation": "tokens labels attention_mask loss_mask position_ids num_media_tiles packed_seq_params",
+    "conversation": """
+        messages tools inputs tokens labels attention_mask loss_mask position_ids num_media_tiles packed_seq_params
+    """,
 }
 _WITH_HINT = {"diffusion": "hint_latents hint_digest"}
 

@@ -78,7 +78,7 @@ def _require_free_names(recipe: Recipe, stages: Sequence[Stage]) -> None:
     for key in ("media", "key", "hint", "start", "end"):
         taken[folded(getattr(source, key) or "")] = f"the column of source.{key}"
     if not recipe.has_captions:
-        taken |= dict.fromkeys((*TURN_COLUMNS, *MEDIA_COLUMNS, "system", "tools"), "a column of the conversations")
+        taken |= dict.fromkeys((*TURN_COLUMNS, *MEDIA_COLUMNS, "system"), "a column of the conversations")
     if "hint_digest" in source.keep and "hint_digest" in taken:
         raise RecipeError("source.keep names `hint_digest`, which is a field of the samples. Rename that column.")
     for name in recipe.columns:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from mm_assets.media.opening import open_picture
 from mm_assets.sources.conversations import split_at_placeholders
 
 Message = dict[str, Any]
@@ -33,18 +34,23 @@ def as_messages(conversation: Mapping[str, Any], media: Iterable[Any]) -> list[M
     return messages
 
 
-def with_tools_as_text(conversation: Mapping[str, Any]) -> dict[str, Any]:
-    """For a template that knows no tools: the tools, calls and results as text in Hermes' tags, and only two roles."""
+def message_fields(info: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """A sample's `messages` and `tools`. A picture is upright sRGB, as the loader gives it; a video is its file."""
+    conversation = info["conversation"]
+    members = zip(conversation["media"], info["files"], strict=True)
+    media = [open_picture(files[name]) if kind == "image" else files[name] for kind, name in members]
+    tools = {"tools": json.loads(conversation["tools"])} if "tools" in conversation else {}
+    return {"messages": as_messages(conversation, media), **tools}
+
+
+def with_calls_as_text(conversation: Mapping[str, Any]) -> dict[str, Any]:
+    """For a template that knows no tools: the tools and the calls as text, in the tags that Hermes and Qwen use."""
     system = conversation["system"]
     if "tools" in conversation:
         system = f"{system}\n\n" * bool(system) + f"<tools>\n{conversation['tools']}\n</tools>"
-    turns: list[dict[str, Any]] = []
+    turns = []
     for turn in conversation["turns"]:
-        if turn["role"] == "tool":
-            before = [*turns.pop()["parts"], _text("\n")] if turns[-1]["role"] == "user" else []
-            parts = [*before, _text("<tool_response>\n"), *parts_of(turn), _text("\n</tool_response>")]
-            turn = {"role": "user", "label": "", "parts": _joined(parts)}
-        elif "tool_calls" in turn:
+        if "tool_calls" in turn:
             parts = list(parts_of(turn))
             for call in turn["tool_calls"]:
                 function = json.dumps(_function(call), ensure_ascii=False)
@@ -53,6 +59,18 @@ def with_tools_as_text(conversation: Mapping[str, Any]) -> dict[str, Any]:
             turn["parts"] = _joined(parts)
         turns.append(turn)
     return {"system": system, "turns": turns, "media": conversation["media"]}
+
+
+def with_results_as_questions(conversation: Mapping[str, Any]) -> dict[str, Any]:
+    """For a template with two roles: the results of an answer's calls as one turn of the user's."""
+    turns: list[dict[str, Any]] = []
+    for turn in conversation["turns"]:
+        if turn["role"] == "tool":
+            before = [*turns.pop()["parts"], _text("\n")] if turns[-1]["role"] == "user" else []
+            parts = [*before, _text("<tool_response>\n"), *parts_of(turn), _text("\n</tool_response>")]
+            turn = {"role": "user", "label": "", "parts": _joined(parts)}
+        turns.append(turn)
+    return {**conversation, "turns": turns}
 
 
 def _joined(parts: list[dict[str, str]]) -> list[dict[str, str]]:

@@ -25,6 +25,7 @@ from mm_assets.shards.layouts import MORE_TENSORS, as_score, read_diffusion
 from mm_assets.shards.ranges import RangeReader, TarFile
 from mm_assets.storage import open_storage
 from mm_assets.training.members import decode_sample
+from mm_assets.training.messages import message_fields
 from mm_assets.training.more_tensors import decode_tensors, dtypes_of
 from mm_assets.urls import is_url, public_url
 
@@ -94,7 +95,10 @@ class Samples:
         return isinstance(key, str) and bool(self.indices(key))
 
     def __getitem__(self, item: SupportsIndex | str) -> dict[str, Any]:
-        """A sample's `key`, `caption`, `json`, tensors and decoded members. Of a key's several clips, the first."""
+        """A sample's `key`, `caption`, `json`, tensors and decoded members. Of a key's several clips, the first.
+
+        A conversation also has `messages`, and `tools` if it offers any.
+        """
         if isinstance(item, str):
             if not (found := self.indices(item)):
                 raise KeyError(
@@ -105,7 +109,8 @@ class Samples:
         if tensors := self.decode_tensors(item, files):
             files.pop(MORE_TENSORS, None)
         try:
-            return decode_sample(key, files) | tensors
+            sample = decode_sample(key, files)
+            return sample | tensors | (message_fields(sample["json"], files) if self.task == "conversation" else {})
         except MemoryError:
             raise
         except Exception as error:

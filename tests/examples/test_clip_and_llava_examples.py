@@ -39,3 +39,8 @@ def test_the_tiny_llava_has_the_same_loss_packed_as_padded(tmp_path):
     (padded,) = conversation_loader(source, 4, tokenizer=tokenizer(T5), **options)
     (packed,) = conversation_loader(source, 4, tokenizer=tokenizer(T5), packed=True, **options)
     torch.testing.assert_close(model(packed), model(padded))
+
+
+def test_the_real_smolvlms_loss_falls(tmp_path):
+    losses = example("smolvlm")["train"](str(write_conversations(tmp_path, RECORDS[::3])), steps=3)
+    assert losses[2] < losses[1] < losses[0] < 10

@@ -42,11 +42,12 @@ def write_conversations(folder, records):
     return folder / "llava.json"
 
 
-def grey_video():
+def grey_video(lossless=False):
     """Five frames, of which number n has the level 40 n."""
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("libx264", 10, width=64, height=32)
+        stream = container.add_stream("png" if lossless else "libx264", 10, width=64, height=32)
+        stream.pix_fmt = "rgb24" if lossless else "yuv420p"
         for number in range(5):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 64, 3), 40 * number, np.uint8))))
         container.mux(stream.encode())

@@ -7,6 +7,7 @@ from mm_assets.training.lightning import DataModule
 from tests.published import publish
 from tests.training.builds import write_conversations
 from tests.training.conversations import GPT2, record, tokenizer
+from tests.training.processors import smolvlm
 
 
 class Recorder(lightning.LightningModule):
@@ -34,12 +35,12 @@ def make_trainer(**options):
     return lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **quiet, **options)
 
 
-@pytest.mark.parametrize("task", ["clip", "control", "conversation"])
+@pytest.mark.parametrize("task", ["clip", "control", "conversation", "processor"])
 def test_the_data_module_trains_validates_tests_and_resumes(tmp_path, task):
+    task, options = ("conversation", {"processor": smolvlm()}) if task == "processor" else (task, {"image_size": 16})
     path = publish(tmp_path / "out", 15, task=task, val=3)
     loader = {"clip": clip_loader, "control": control_loader, "conversation": conversation_loader}[task]
-    options = {"image_size": 16}
-    if task == "conversation":
+    if task == "conversation" and "processor" not in options:
         options |= {"tokenizer": tokenizer(GPT2), "packed": True, "num_workers": 1, "persistent_workers": True}
 
     def data():

@@ -1,4 +1,4 @@
-"""LLaVA-style conversations as batches of tokens, labels and media."""
+"""Conversations as batches: a Hugging Face processor's inputs, or NeVA's tokens and media, with labels."""
 
 from mm_assets.training.conversation.collation import PackedSeqParams
 from mm_assets.training.conversation.loading import conversation_loader

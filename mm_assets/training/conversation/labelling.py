@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mm_assets.errors import UsageError
 from mm_assets.sources.conversations import PLACEHOLDER
 from mm_assets.training.conversation.templates import TEMPLATES, Piece, Template, lay_out, lay_out_chat
-from mm_assets.training.messages import with_tools_as_text
+from mm_assets.training.messages import with_calls_as_text, with_results_as_questions
 
 IGNORE = -100
 MEDIA_TOKENS = {"image": -200, "video": -300}
@@ -148,7 +148,7 @@ def _as_plain_turns(conversation: Mapping[str, Any]) -> dict[str, Any]:
         text = "".join(broken(part["text"]) if "text" in part else f"<{part['type']}>" for part in parts)
         return turn if "text" in turn and _BREAK not in text else turn | {"text": text}
 
-    found = with_tools_as_text(conversation)
+    found = with_results_as_questions(with_calls_as_text(conversation))
     return found | {"system": broken(found["system"]), "turns": [plain(turn) for turn in found["turns"]]}
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -17,6 +18,8 @@ from mm_assets.training.blend import Paths
 from mm_assets.training.conversation.collation import EndOfDocument, pack_batch, pad_batch
 from mm_assets.training.conversation.images import ImageInput, ImageMode
 from mm_assets.training.conversation.labelling import IGNORE, Labeller
+from mm_assets.training.conversation.processing import ProcessorBatches, check_processor
+from mm_assets.training.conversation.prompts import Prompter
 from mm_assets.training.conversation.reading import Conversations, open_conversations
 from mm_assets.training.conversation.templates import Template
 from mm_assets.training.conversation.truncation import truncate
@@ -24,16 +27,29 @@ from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, 
 from mm_assets.training.more_tensors import Tensors, collate_tensors
 from mm_assets.training.pixels import OPENAI_MEAN, OPENAI_STD, Normalization, read_picture, read_size
 
+_ONLY_WITH_A_TOKENIZER = """
+    tokenizer template add_bos packed decoder_seq_length num_image_embeddings image_mode image_size mean std
+    image_processor reset_position_ids reset_attention_mask eod_mask_loss eod_token
+"""
+
+
+class _Default(int):
+    """A number that the caller did not give."""
+
+
+_SEQ_LENGTH = _Default(2048)
+
 
 def conversation_loader(
     path: Paths,
     batch_size: int,
     *,
-    tokenizer: Any,
+    processor: Any = None,
+    tokenizer: Any = None,
     template: str | Template = "v1",
     add_bos: bool = False,
     packed: bool = False,
-    seq_length: int | None = 2048,
+    seq_length: int | None = _SEQ_LENGTH,
     decoder_seq_length: int | None = None,
     num_image_embeddings: int = 576,
     pad_to_multiple_of: int | None = None,
@@ -55,26 +71,53 @@ def conversation_loader(
     cache_dir: str | None = None,
     **options: Unpack[LoaderOptions],
 ) -> Loader:
-    """Batches of `tokens`, `labels`, `attention_mask`, `loss_mask`, `position_ids`, `media` and `num_media_tiles`.
+    """Batches for a Hugging Face model, with a `processor`, or for NeVA, with a `tokenizer`.
+
+    With a `processor` they have its own fields as `inputs`, and unshifted `labels`; nothing is cut unless `seq_length`
+    is given. With a `tokenizer` they have `tokens`, shifted `labels`, `attention_mask`, `loss_mask`, `position_ids`,
+    `media` and `num_media_tiles`.
 
     `path` is a `conversation` build, or a source file (`.json`, `.jsonl`), for which `media_root`, `validation` and
     `check_media` stand in for the recipe. `packed` joins a batch's samples into one row and adds `packed_seq_params`.
     `media` is `[N, 3, H, W]`, every picture and frame in the order of the media tokens, and `num_media_tiles` says how
     many belong to each token. docs/conversation.md describes the other options, and `Loader` those in `options`.
     """
-    if not hasattr(tokenizer, "added_tokens_decoder"):
-        raise UsageError("`tokenizer` should be a Hugging Face tokenizer, from AutoTokenizer.from_pretrained.")
+    given = dict(locals())
     if frames not in ("first", "middle", "last", "all") and (type(frames) is not int or frames < 1):
         raise UsageError(f"frames should be 'first', 'middle', 'last', 'all' or a number above 0, not {frames!r}.")
     if decoder not in ("pyav", "decord"):
         raise UsageError(f"decoder should be 'pyav' or 'decord', not {decoder!r}.")
+    limit = None if seq_length is None else whole_number("seq_length", seq_length, 1)
+    if pad_to_multiple_of is None:
+        pad_to_multiple_of = 64 if packed else 1
+    multiple = whole_number("pad_to_multiple_of", pad_to_multiple_of, 1)
+
+    def loader(batches: Callable[[list[Conversations]], Callable[[Rows], Batch]]) -> Loader:
+        def prepare(paths: list[Any], training: bool) -> Feed:
+            datasets = [open_conversations(one, split, cache_dir, media_root, validation, check_media) for one in paths]
+            return Feed([dataset.source for dataset in datasets], batches(datasets))
+
+        return Loader(path, prepare, batch_size, split, **options)
+
+    if processor is not None:
+        defaults = inspect.signature(conversation_loader).parameters
+        for name in _ONLY_WITH_A_TOKENIZER.split():
+            if given[name] != defaults[name].default:
+                raise UsageError(f"`{name}` is for NeVA's batches, and a `processor` does not use it. Leave it out.")
+        check_processor(processor)
+        prompter, limit = Prompter(processor), None if seq_length is _SEQ_LENGTH else limit
+        return loader(lambda datasets: ProcessorBatches(datasets, prompter, frames, decoder, limit, multiple))
+
+    if not hasattr(tokenizer, "added_tokens_decoder"):
+        raise UsageError(
+            "`tokenizer` should be a Hugging Face tokenizer, from AutoTokenizer.from_pretrained. "
+            "For a Hugging Face vision-language model, give its `processor` instead."
+        )
     if packed and reset_attention_mask:
         raise UsageError("A packed batch has no attention mask to reset: `packed_seq_params` keeps its samples apart.")
     eod_token = tokenizer.eos_token_id if eod_token is None else eod_token
     if eod_token is None and (reset_position_ids or reset_attention_mask or eod_mask_loss):
         raise UsageError("This tokenizer has no end token, which the end-of-document options need. Give `eod_token`.")
-    if pad_to_multiple_of is None:
-        pad_to_multiple_of = 64 if packed else 1
 
     mode = image_mode or ("pad" if image_processor is None else "square")
     encoder = SampleEncoder(
@@ -83,18 +126,11 @@ def conversation_loader(
         frames,
         decoder,
         whole_number("num_image_embeddings", num_image_embeddings, 1),
-        None if seq_length is None else whole_number("seq_length", seq_length, 1),
+        limit,
         None if decoder_seq_length is None else whole_number("decoder_seq_length", decoder_seq_length, 1),
     )
     eod = EndOfDocument(eod_token, reset_position_ids, reset_attention_mask, eod_mask_loss)
-    multiple = whole_number("pad_to_multiple_of", pad_to_multiple_of, 1)
-
-    def prepare(paths: list[Any], training: bool) -> Feed:
-        datasets = [open_conversations(each, split, cache_dir, media_root, validation, check_media) for each in paths]
-        batches = ConversationBatches(datasets, encoder, eod, packed, multiple)
-        return Feed([dataset.source for dataset in datasets], batches)
-
-    return Loader(path, prepare, batch_size, split, **options)
+    return loader(lambda datasets: ConversationBatches(datasets, encoder, eod, packed, multiple))
 
 
 @dataclass(frozen=True)
