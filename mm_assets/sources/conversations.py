@@ -14,7 +14,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from mm_assets.sources.cells import as_media
+from mm_assets.sources.cells import as_media, plain
 from mm_assets.sources.chunks import folded
 from mm_assets.sources.suffixes import names_media
 from mm_assets.sources.turns import (
@@ -125,7 +125,7 @@ def _refuse_other_data(record: Mapping[str, Any], entries: list[Any] | None) -> 
     for names in _PAIRS:
         is_pair = names[0] in record and all(_is_said(record.get(name)) for name in names)
         # Some tables of pairs also have the better conversation, whole, in `messages`.
-        if is_pair and not (entries and as_list(record[names[0]]) == entries):
+        if is_pair and not (entries and plain(as_list(record[names[0]])) == plain(entries)):
             raise bad(
                 f"The row is a preference pair (`{names[-1]}`), which a conversation cannot hold. "
                 "To learn the better answer, make it the last turn and drop the other in source.transform."
