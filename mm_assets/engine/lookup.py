@@ -199,18 +199,20 @@ def find_results(
     index: Callable[[], ResultIndex],
     retry: bool = False,
     tried: Container[str] = (),
+    faults_in: str | None = None,
 ) -> dict[str, Directory]:
     """The wanted results that are still good, by the part that holds them. The shard's `own` are tried first.
 
     With `retry`, a fault is not good. Nor is one that another output met, on another machine perhaps. The parts that
-    were `tried` are passed over.
+    were `tried` are passed over. With `faults_in`, only the faults of that part are good.
     """
     stage = places.stage
     missing, stamp = dict.fromkeys(wanted), stamps(stage.recipe, stage.conditions())
     found: dict[str, Directory] = {}
 
-    def is_good(slot: Slot, is_foreign: bool) -> bool:
-        if ONCE in slot.meta or (is_fault(slot) and (retry or is_foreign)):
+    def is_good(slot: Slot, where: str) -> bool:
+        is_foreign = "|" in where
+        if ONCE in slot.meta or (is_fault(slot) and (retry or is_foreign or faults_in not in (None, where))):
             return False
         return slot.meta.get("conditions") == stamp(slot.meta) and stage.accepts(slot, is_foreign, plan)
 
@@ -219,7 +221,7 @@ def find_results(
             with suppress(DamagedPart), places.open(where) as part:
                 for name in names:
                     slots = part.slots(name)
-                    if slots and all(is_good(slot, "|" in where) and not part.is_lost(slot) for slot in slots):
+                    if slots and all(is_good(slot, where) and not part.is_lost(slot) for slot in slots):
                         found.setdefault(where, {})[name] = slots
                         missing.pop(name, None)
 

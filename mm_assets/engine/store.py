@@ -61,7 +61,9 @@ def update_part(
     sought = () if run.force else (name for name in (*wanted, *spare) if name not in anew)
     places = Places(storage, stage)
     load_index = functools.cache(lambda: ResultIndex.load(storage, index))
-    found = find_results(places, run.plan, sought, own, load_index, run.plan.retry)
+    # A fault that may pass is not stored, so an older part's lasting fault of the same input would take its place.
+    faults_in = part_path(run.previous) if run.previous and run.previous.passing else None
+    found = find_results(places, run.plan, sought, own, load_index, run.plan.retry, faults_in=faults_in)
     reusable = {name for directory in found.values() for name in directory if name in wanted}
     made: set[str] = set()
     passing: dict[str, BadSample] = {}
