@@ -12,7 +12,7 @@ import numpy as np
 
 from mm_assets.errors import BadSample
 from mm_assets.media.files import Source
-from mm_assets.media.footage import SLACK, Frame
+from mm_assets.media.footage import SLACK, Frame, Playhead
 from mm_assets.media.geometry import Geometry, require_decord
 from mm_assets.media.scaling import UPRIGHT, render_pixels
 from mm_assets.media.videos import Video
@@ -30,6 +30,10 @@ class DecordVideo:
         turn = video.orientation
         if not video.is_plain or (turn.swap + turn.mirror + turn.flip) % 2:
             raise BadSample("unreadable", "decord cannot show HDR, transparent or mirrored video; use `decoder: pyav`.")
+        if video.is_joined:
+            raise BadSample("unreadable", "decord mixes up the frames of joined recordings; use `decoder: pyav`.")
+        self._playhead = Playhead(video)
+        self._plain_keys: set[int] = set()
         self.size, self.extension, self.rate = video.size, video.extension, video.rate
         self._errors = (decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError, IndexError)
         with self._reading():
@@ -38,6 +42,7 @@ class DecordVideo:
             self._reader = decord.VideoReader(file, num_threads=1, fault_tol=1e-9)
             stamps = self._reader.get_frame_timestamp(range(len(self._reader)))[:, 0].astype(float)
             self._times: list[float] = (stamps - stamps[0]).tolist()
+            self._keys: list[int] = sorted({0, *self._reader.get_key_indices()})
             height, width, channels = self._reader[0].shape
         # It takes the padding of a narrow frame's rows for further channels, and scrambles the pixels.
         if channels != 3:
@@ -58,9 +63,20 @@ class DecordVideo:
             yield Frame(self._times[number], partial(self._render, number))
 
     def _render(self, number: int, geometry: Geometry) -> np.ndarray:
+        self._refuse_cropped(self._keys[bisect_right(self._keys, number) - 1])
         with self._reading():
             pixels = self._reader[number].asnumpy()
         return render_pixels(pixels, UPRIGHT, geometry)
+
+    def _refuse_cropped(self, key: int) -> None:
+        """decord stretches each whole frame to the size of the first. A key frame stands for those that follow it."""
+        if key not in self._plain_keys:
+            frame = next(self._playhead.play(self._times[key]), None)
+            if frame and frame.cropped:
+                raise BadSample(
+                    "unreadable", "decord cannot show video that states a crop or changes shape; use `decoder: pyav`."
+                )
+            self._plain_keys.add(key)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

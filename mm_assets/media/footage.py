@@ -22,6 +22,8 @@ class Frame:
     render: Callable[[Geometry], np.ndarray]
     """Gives upright uint8 `[H, W, 3]`. Frames that are passed over are never converted."""
     damaged: bool = False
+    cropped: bool = False
+    """Whether `render` shows only a part of the stored frame, whatever the geometry."""
 
     def check(self) -> None:
         if self.damaged:
@@ -34,8 +36,10 @@ class Footage(Protocol):
     extension: str
     rate: float
     """The frame rate that the file states."""
-    seeks: bool
-    """Whether `frames` can skip to a time without decoding all that is before it."""
+
+    @property
+    def seeks(self) -> bool:
+        """Whether `frames` can skip to a time without decoding all that is before it."""
 
     def duration(self) -> float: ...
 
@@ -59,7 +63,7 @@ class Playhead:
     def play(self, start: float) -> Iterator[Frame]:
         """The frames from the first at or after `start`."""
         behind = bool(self._recent) and self._recent[0].time <= start + SLACK
-        far = behind and self._footage.seeks and start - self._recent[-1].time > self._NEAR
+        far = behind and start - self._recent[-1].time > self._NEAR and self._footage.seeks
         if self._frames is None or not behind or far:
             self._recent = []
             self._frames = self._footage.frames(start)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
-from functools import partial
+from fractions import Fraction
+from functools import cached_property, partial
 from itertools import chain
-from typing import BinaryIO, cast
+from typing import BinaryIO, NamedTuple, cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.stream import Disposition
 from av.video.codeccontext import VideoCodecContext
 from av.video.frame import VideoFrame
@@ -19,6 +21,7 @@ from PIL import Image
 from mm_assets.errors import BadSample
 from mm_assets.media.colour import HLG, PQ, on_white, tone_map
 from mm_assets.media.containers import demuxer, extension, open_container
+from mm_assets.media.cropping import Margins, margins_to_fill, stated_margins, without_margins
 from mm_assets.media.files import damaged, decoding
 from mm_assets.media.footage import SLACK, Frame
 from mm_assets.media.geometry import Geometry, check_pixels
@@ -38,9 +41,17 @@ _ICTCP_MATRICES = (14, 15)
 # WebM keeps transparency beside the picture, where only libvpx looks.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _NO_TIMESTAMPS = ("h264", "hevc", "m4v", "mpegvideo", "obu")
+# Seconds by which a timestamp may step back or ahead before it counts as a new clock. The ffmpeg program has the same.
+_JUMP_BACK, _JUMP_AHEAD = 0.1, 10.0
+_MOST_REORDERED = 16
 
-Decoded = tuple[VideoFrame, float, bool]
-"""A frame, its time, and whether it is damaged."""
+
+class Decoded(NamedTuple):
+    frame: VideoFrame
+    time: float
+    is_damaged: bool
+    pixel_aspect: Fraction
+    """As the codec states it. The container may overrule that for the whole video."""
 
 
 class Video:
@@ -85,7 +96,8 @@ class Video:
         # AVI times its packets in decoding order, which is not the order of display when there are B-frames.
         self._timed = not (kind in _NO_TIMESTAMPS or (kind == "avi" and stream.codec_context.has_b_frames))
         # An MPEG program stream stamps only some frames, and after a seek FFmpeg gives the stamps to the wrong ones.
-        self.seeks = self._timed and kind != "mpeg"
+        self._seekable = self._timed and kind != "mpeg"
+        self._may_jump = bool(self._container.format.flags & av.format.Flags.ts_discont.value)
         self._origin: int | None = None
         # The display matrix and the colour tags come with the frames.
         decoded = self._decode()
@@ -93,16 +105,53 @@ class Video:
         if first is None:
             raise damaged("video")
         self._unread = chain([first], decoded)
-        frame = first[0]
+        frame = first.frame
         if frame.colorspace in _ICTCP_MATRICES or stream.codec_context.codec_tag in ("dvh1", "dvhe"):
             raise BadSample("unreadable", "The video is Dolby Vision or ICtCp HDR; convert it to HDR10 or to SDR.")
         self.orientation = _orientation(frame)
         self.is_plain = frame.color_trc not in (PQ, HLG) and not _has_alpha(frame)
         self.stored = frame.width, frame.height
-        self.size = self.orientation.turn(
-            (max(1, round(frame.width * (stream.sample_aspect_ratio or 1))), frame.height)
-        )
+        margins = stated_margins(self._container, stream.index) if kind in ("mov", "matroska") else Margins()
+        self._margins = margins if min(margins.inside(self.stored)) > 0 else Margins()
+        width, height = self._margins.inside(self.stored)
+        self._first_pixel_aspect, self._aspect = first.pixel_aspect, width * first.pixel_aspect / height
+        self.size = self.orientation.turn((max(1, round(width * (stream.sample_aspect_ratio or 1))), height))
         check_pixels(self.size, self._limits)
+
+    @property
+    def seeks(self) -> bool:
+        return self._seekable and not self.is_joined
+
+    @cached_property
+    def is_joined(self) -> bool:
+        """Whether the timestamps jump, so that FFmpeg cannot seek by them. Finding out may read the whole file."""
+        if not self._may_jump:
+            return False
+        with decoding("video"), open_container(self._file) as container:
+            return any(shift for _, shift in self._packets(container))
+
+    def _packets(self, container: InputContainer) -> Iterator[tuple[av.Packet, int]]:
+        """Each packet, and the ticks by which it was moved so that recordings that were joined follow one another."""
+        shift, step = 0, 0
+        last: int | None = None
+
+        def is_jump(ticks: int, frames: int) -> bool:
+            return not -_JUMP_BACK <= ticks * self._tick <= frames * step * self._tick + _JUMP_AHEAD
+
+        for packet in container.demux(container.streams[self._stream.index]):
+            if self._may_jump and packet.dts is not None:
+                if last is not None and is_jump(packet.dts + shift - last, 1):
+                    shift = last + step - packet.dts
+                step = packet.duration or round(1 / self.rate / self._tick)
+                # FFmpeg guesses the times that a program stream leaves out, and at a join from the wrong clock.
+                if packet.pts is not None and is_jump(packet.pts - packet.dts, _MOST_REORDERED):
+                    packet.pts = None
+                last = packet.dts = packet.dts + shift
+            elif last is not None:
+                last += step
+            if shift and packet.pts is not None:
+                packet.pts += shift
+            yield packet, shift
 
     def duration(self) -> float:
         if demuxer(self._container) == "mov" and self._stream.duration:
@@ -113,21 +162,28 @@ class Video:
 
     def listed_times(self) -> list[float]:
         with decoding("video"), open_container(self._file) as container:
-            packets = container.demux(container.streams[self._stream.index])
-            stamps = [packet.pts for packet in packets if packet.size and not packet.is_discard]
+            stamps = [packet.pts for packet, _ in self._packets(container) if packet.size and not packet.is_discard]
         if not self._timed or self._origin is None or None in stamps:
             return [number / self.rate for number in range(len(stamps))]
         return sorted((pts - self._origin) * self._tick for pts in stamps if pts is not None and pts >= self._origin)
 
     def frames(self, start: float) -> Iterator[Frame]:
-        for frame, time, is_damaged in self._from(start):
-            yield Frame(time, partial(self._render, frame), is_damaged)
+        for frame, time, is_damaged, pixel_aspect in self._from(start):
+            margins = self._margins_of(frame, pixel_aspect)
+            yield Frame(time, partial(self._render, frame, margins), is_damaged, any(margins))
+
+    def _margins_of(self, frame: VideoFrame, pixel_aspect: Fraction) -> Margins:
+        """A frame of another shape than the first, as after a phone was turned, is cropped and not stretched."""
+        size = frame.width, frame.height
+        if (size, pixel_aspect) == (self.stored, self._first_pixel_aspect):
+            return self._margins
+        return margins_to_fill(size, pixel_aspect, self._aspect)
 
     def _from(self, start: float) -> Iterator[Decoded]:
         unread, self._unread = self._unread, None
         # Where there is no index, as in MPEG-TS, a seek lands past the key frame that is needed: try further back.
         margin = 0.0
-        while self.seeks and self._origin is not None and start - margin > SLACK and margin < 100:
+        while start - margin > SLACK and margin < 100 and self._origin is not None and self.seeks:
             unread = None
             try:
                 with decoding("video"):
@@ -138,7 +194,7 @@ class Video:
             self._decoder.flush_buffers()
             decoded = self._decode()
             first = next(decoded, None)
-            if first and first[1] <= start + SLACK and first[0].key_frame and first[0].pts is not None:
+            if first and first.time <= start + SLACK and first.frame.key_frame and first.frame.pts is not None:
                 return chain([first], decoded)
             margin = max(1.0, margin * 4)
         if unread is not None:
@@ -163,18 +219,20 @@ class Video:
                 damaged_at = None
             if self._origin is None:
                 self._origin = frame.pts
-            time = last[1] + 1 / self.rate if last else 0.0
+            time = last.time + 1 / self.rate if last else 0.0
             if self._timed and frame.pts is not None and self._origin is not None:
                 stamped = (frame.pts - self._origin) * self._tick
-                time = stamped if last is None or stamped > last[1] else time
-            last = frame, time, damaged_at is not None
+                time = stamped if last is None or stamped > last.time else time
+            # The decoder is a few frames ahead of those that it gives, and only a key frame changes the pixels' shape.
+            stated = last.pixel_aspect if last and not frame.key_frame else self._decoder.sample_aspect_ratio
+            last = Decoded(frame, time, damaged_at is not None, stated or Fraction(1))
             yield last
-        if last and damaged_at is not None and not last[2]:
-            yield last[0], last[1] + 1 / self.rate, True
+        if last and damaged_at is not None and not last.is_damaged:
+            yield last._replace(time=last.time + 1 / self.rate, is_damaged=True)
 
     def _frames_and_failures(self) -> Iterator[VideoFrame | float]:
         """Each frame, and the timestamp of each packet that does not decode."""
-        packets = self._container.demux(self._stream)
+        packets = (packet for packet, _ in self._packets(self._container))
         while True:
             with decoding("video"):
                 packet = next(packets, None)
@@ -191,9 +249,9 @@ class Video:
             else:
                 yield from frames
 
-    def _render(self, frame: VideoFrame, geometry: Geometry) -> np.ndarray:
+    def _render(self, frame: VideoFrame, margins: Margins, geometry: Geometry) -> np.ndarray:
         try:
-            return _render(frame, self.orientation, geometry)
+            return _render(without_margins(frame, margins), self.orientation, geometry)
         except av.FFmpegError as error:
             if isinstance(error, MemoryError):
                 raise
