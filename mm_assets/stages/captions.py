@@ -30,6 +30,8 @@ from mm_assets.storage import Storage
 _VERSION = 1
 _SHOWN = 10
 _SCHEMA = pa.schema([("key", pa.string()), ("captions", pa.list_(pa.string()))])
+# What a terminal takes as an order: colours and cursor moves, links and titles, and the choice of a character set.
+_ANSI = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[()][0-2AB])")
 # Control characters that are not white space, and marks with no glyph. Joiners stay: emoji and Persian need them.
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u200b\ufeff]")
 
@@ -66,7 +68,7 @@ def caption_table(captions: Iterable[tuple[str, str]]) -> dict[str, Table]:
 
 
 def _safe(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", _ANSI.sub("", text))).split())
 
 
 def _as_wan(text: str) -> str:

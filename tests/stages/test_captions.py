@@ -27,6 +27,9 @@ def table(folder, rows, task="diffusion", **options):
         ("cafe\u0301", "caf\u00e9"),
         ("\ufeff a\x00 \t\r\n cat\x1b\u00a0\u200b", "a cat"),
         ("👩\u200d🚀 می\u200cخواهم", "👩\u200d🚀 می\u200cخواهم"),
+        ("\x1b[32ma red field\x1b[0m", "a red field"),
+        ("\x1b[2K\x1b[?25l\x1b[1;38:5:9ma\x1b(B\x1b[m \x1b]8;;file:x\x1b\\cat\x1b]8;;\x07", "a cat"),
+        ("a [32m] wall, [0m high", "a [32m] wall, [0m high"),
         ("Fish &amp; Chips, ２ m², <b>“NOW”</b>", "Fish &amp; Chips, ２ m², <b>“NOW”</b>"),
     ],
 )
