@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import codecs
 import gc
+import io
 import json
 import logging
 import sys
 
 
+def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
+    """A path goes out as the bytes that it came as. Any other character that the encoding lacks is escaped."""
+    try:
+        return codecs.lookup_error("surrogateescape")(error)
+    except UnicodeError:
+        return codecs.backslashreplace_errors(error)
+
+
 def main() -> None:
+    codecs.register_error("mm_assets.escape", _escape)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="mm_assets.escape")
     # At Python's own pace, the collector walks all of Dagster's and torch's objects every few shards.
     gc.set_threshold(20_000, 4, 2)
     # A Ctrl-C that arrives while Dagster closes a connection would be logged with a traceback.

@@ -90,5 +90,7 @@ def _explained(error: BaseException | None) -> str | None:
             return f"The disk is full ({error}). Free some space and run the command again; finished work is kept."
         if code in (errno.EACCES, errno.EROFS, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EIO):
             return f"Cannot read or write a file ({error}). Check the path and its permissions."
+        if isinstance(error, UnicodeEncodeError) and error.encoding == sys.getfilesystemencoding() != "utf-8":
+            return f"This locale's encoding, {error.encoding}, cannot spell {error.object[:200]!r}. Set PYTHONUTF8=1."
         error = error.__cause__ or error.__context__
     return None

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import json
+import os
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -174,7 +175,7 @@ class Part:
         self._storage, self.path, self._held, self._kept = storage, path, ExitStack(), kept or KeptFiles(storage)
         try:
             # Arrow's own file spares each read several calls back into Python.
-            self._stream = storage.open(path) if is_url(storage.root) else pa.OSFile(storage.url(path))
+            self._stream = storage.open(path) if is_url(storage.root) else pa.OSFile(os.fsencode(storage.url(path)))
         except FileNotFoundError:
             raise DamagedPart(storage, path) from None
         try:
