@@ -14,8 +14,9 @@ from mm_assets.media.colour import to_srgb
 from mm_assets.media.files import decoding, file_size, read_at
 from mm_assets.media.footage import Frame
 from mm_assets.media.geometry import Geometry, check_pixels
-from mm_assets.media.pictures import FORMATS, exif_orientation, open_image
+from mm_assets.media.pictures import exif_orientation, open_image
 from mm_assets.media.scaling import render_pixels
+from mm_assets.picture_formats import EXTENSIONS
 from mm_assets.recipe.model import Limits
 
 _ENDINGS = {"GIF": b"\0;", "PNG": b"IEND\xaeB`\x82"}
@@ -34,7 +35,7 @@ class Animation:
         self._file, self._kind, self._limits = file, kind, limits
         self._orientation = exif_orientation(image)
         self.size = self._orientation.turn(image.size)
-        self.extension = FORMATS[kind][1]
+        self.extension = EXTENSIONS[kind]
         self.rate = 1 / _delay(image)
         ending = _ENDINGS.get(kind, b"")
         if read_at(file, file_size(file) - len(ending)) != ending:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from av.error import FFmpegError
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from mm_assets.errors import BadSample
 
@@ -95,6 +95,9 @@ def decoding(kind: str) -> Iterator[None]:
     except Image.DecompressionBombError:
         raise BadSample("too_large", f"The {kind} has more pixels than Pillow decodes.") from None
     except Exception as error:
+        if isinstance(error, ValueError) and "MAX_TEXT_" in str(error):
+            detail = f"The {kind} has over {PngImagePlugin.MAX_TEXT_MEMORY >> 20} MiB of metadata; save it without."
+            raise BadSample("too_large", detail) from None
         if isinstance(error, OSError) and not isinstance(error, FFmpegError):
             # EINVAL is a seek to an offset that the file made up.
             if error.errno not in (None, errno.EINVAL):

@@ -15,13 +15,17 @@ from mm_assets.media.decord_videos import DecordVideo
 from mm_assets.media.files import Source, damaged, open_file, read_at
 from mm_assets.media.footage import Footage
 from mm_assets.media.geometry import Geometry
-from mm_assets.media.pictures import Still, open_image, picture_format
+from mm_assets.media.pictures import Still, open_image
 from mm_assets.media.videos import Video
+from mm_assets.picture_formats import picture_format
 from mm_assets.recipe.model import Limits
 
 Decoder = Literal["pyav", "decord"]
 
-_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_POINTERS = {
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    b"/annex/objects/": "a git-annex pointer; run `git annex get`",
+}
 
 
 @contextmanager
@@ -30,9 +34,9 @@ def open_media(source: Source, limits: Limits, decoder: Decoder = "pyav") -> Ite
         head = read_at(file, 0, 64)
         if not head:
             raise BadSample("unreadable", "The file is empty.")
-        # FFmpeg would open these as video and give one tile of the picture.
-        if head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and b"avif" not in head and b"avis" not in head:
-            raise BadSample("unreadable", "HEIC pictures cannot be read; convert them to JPEG.")
+        for start, pointer in _POINTERS.items():
+            if head.startswith(start):
+                raise BadSample("unreadable", f"The file is {pointer} to fetch its content.")
         if kind := picture_format(head):
             image = open_image(file, kind, limits)
             yield Animation(file, kind, image, limits) if is_animation(image, kind) else Still(file, kind, image)

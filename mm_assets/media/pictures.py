@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from importlib import import_module
 from typing import BinaryIO
 
 import av
@@ -16,23 +15,10 @@ from mm_assets.errors import BadSample
 from mm_assets.media.colour import HLG, PQ, profile_transform, to_srgb
 from mm_assets.media.files import damaged, decoding, read_at
 from mm_assets.media.geometry import Geometry, check_pixels
+from mm_assets.media.jpeg_xl import read_header
 from mm_assets.media.scaling import UPRIGHT, Orientation, render_frame, render_pixels
+from mm_assets.picture_formats import EXTENSIONS, picture_reader
 from mm_assets.recipe.model import Limits
-
-# Pillow's name: (its plugin, the extension). No other plugin is asked, so none that runs a program, as EPS does.
-FORMATS = {
-    "JPEG": ("Jpeg", "jpg"),
-    "PNG": ("Png", "png"),
-    "WEBP": ("WebP", "webp"),
-    "GIF": ("Gif", "gif"),
-    "AVIF": ("Avif", "avif"),
-    "TIFF": ("Tiff", "tiff"),
-    "BMP": ("Bmp", "bmp"),
-    "JPEG2000": ("Jpeg2K", "jp2"),
-    "PPM": ("Ppm", "ppm"),
-}
-for _plugin, _ in FORMATS.values():
-    import_module(f"PIL.{_plugin}ImagePlugin")
 
 _ORIENTATION = 0x0112
 _JPEG_PLANES = ("yuvj420p", "yuvj422p", "yuvj444p", "yuvj440p")
@@ -42,30 +28,45 @@ _HDR_TAGS = {
     "AVIF": re.compile(rb"colrnclx\0.\0[%c%c]" % (PQ, HLG), re.DOTALL),
     "PNG": re.compile(rb"\0\0\0\x04cICP.[%c%c]" % (PQ, HLG), re.DOTALL),
 }
-
-
-def picture_format(head: bytes) -> str | None:
-    """Pillow's name for the format of a file that starts with these bytes."""
-    for name in FORMATS:
-        accepts = Image.OPEN[name][1]
-        if accepts and accepts(head) is True:
-            return name
-    return None
+_HDR_PROFILE = re.compile(rb"cicp\0\0\0\0.[%c%c]" % (PQ, HLG), re.DOTALL)
 
 
 def open_image(file: BinaryIO, kind: str, limits: Limits) -> ImageFile.ImageFile:
     """Parse the header. `Image.open` would apply Pillow's process-wide pixel limit in place of the recipe's."""
+    reader = picture_reader(kind)
+    if kind == "JXL":
+        _check_jpeg_xl(file, limits)
     file.seek(0)
     with decoding(f"{kind} picture"):
-        image = Image.OPEN[kind][0](file, "")
+        image = reader(file, "")
     check_pixels(image.size, limits)
-    if kind in _HDR_TAGS and _HDR_TAGS[kind].search(read_at(file, 0, 4096)):
+    if _is_hdr(file, kind, image):
         raise BadSample("unreadable", "The picture is HDR (PQ or HLG) and would look washed out; convert it to sRGB.")
+    # The plug-in hands 16-bit grey with alpha to Pillow as 8-bit, which scrambles it.
+    if kind == "JXL" and image.mode == "LA" and len(getattr(image, "_data", b"")) > 2 * image.width * image.height:
+        raise BadSample("unreadable", "Deep grey JPEG XL with transparency cannot be read; convert it to PNG.")
     return image
 
 
+def _check_jpeg_xl(file: BinaryIO, limits: Limits) -> None:
+    with decoding("JXL picture"):
+        header = read_header(file)
+    check_pixels(header.size, limits)
+    if header.is_animated:
+        raise BadSample("unreadable", "Animated JPEG XL cannot be read; convert it to a video or an animated PNG.")
+
+
+def _is_hdr(file: BinaryIO, kind: str, image: Image.Image) -> bool:
+    if kind in ("HEIF", "JXL"):
+        # Only the main picture's tags count: an iPhone stores an HDR gain map beside an ordinary picture.
+        transfer = image.info.get("nclx_profile", {}).get("transfer_characteristics")
+        return transfer in (PQ, HLG) or bool(_HDR_PROFILE.search(image.info.get("icc_profile") or b""))
+    return kind in _HDR_TAGS and bool(_HDR_TAGS[kind].search(read_at(file, 0, 4096)))
+
+
 def exif_orientation(image: Image.Image) -> Orientation:
-    if image.format == "TIFF":  # Pillow turns these as it loads them.
+    # The decoders of these turn the picture themselves. A JPEG that was repacked as JPEG XL comes out as that JPEG.
+    if image.format in ("TIFF", "HEIF", "JXL") and not getattr(image, "jpeg", False):
         return UPRIGHT
     try:
         with decoding("EXIF"):
@@ -80,7 +81,7 @@ class Still:
 
     def __init__(self, file: BinaryIO, kind: str, image: ImageFile.ImageFile) -> None:
         self.file, self.kind, self.image = file, kind, image
-        self.extension = FORMATS[kind][1]
+        self.extension = EXTENSIONS[kind]
         self.orientation = exif_orientation(image)
         self.size = self.orientation.turn(image.size)
         self._stored = image.size

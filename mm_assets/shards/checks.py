@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
+from mm_assets.picture_formats import picture_format, picture_reader
 from mm_assets.shards.layouts import (
     MAX_MAGNITUDE,
     MORE_TENSORS,
@@ -25,8 +25,6 @@ from mm_assets.shards.tensors import as_numbers, dtype_name, load_tensors
 
 Files = Mapping[str, bytes]
 Fields = Mapping[str, Any]
-
-_PICTURES = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 class SampleCheck:
@@ -149,10 +147,11 @@ def _conversation_problems(files: Files, info: Fields) -> Iterator[str]:
 
 def _decoded_size(data: bytes) -> tuple[int, int] | None:
     """None for what is not a picture."""
-    Image.init()
+    if not (kind := picture_format(data[:64])):
+        return None
     try:
-        picture = Image.open(io.BytesIO(data), formats=[name for name in _PICTURES if name in Image.OPEN])
-    except UnidentifiedImageError:
+        picture = picture_reader(kind)(io.BytesIO(data), "")
+    except SyntaxError:  # Pillow's word for a header that it cannot parse.
         return None
     size = picture.size
     # At an eighth of its size a JPEG is still read to its last byte.

@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mm_assets.picture_formats import EXTENSIONS
 from mm_assets.shards.layouts import DiffusionSample, NotDiffusion, read_diffusion
 from mm_assets.shards.pickles import load_pickle, load_torch
 from mm_assets.shards.tensors import BFLOAT16
 from mm_assets.training.more_tensors import as_tensor
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-
 
 def _picture(data: bytes) -> Image.Image:
-    Image.init()
-    picture = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    picture = Image.open(io.BytesIO(data), formats=[name for name in EXTENSIONS if name in Image.OPEN])
     picture.load()
     return picture
 

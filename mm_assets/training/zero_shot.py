@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from mm_assets.errors import UsageError
-from mm_assets.media.pictures import FORMATS
+from mm_assets.picture_formats import EXTENSIONS
 from mm_assets.training import transport
 from mm_assets.training.captions import CaptionTokens
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, Source
@@ -122,7 +122,8 @@ class ClassPrompts:
 
 
 def _pictures(folder: Path, name: str) -> list[str]:
-    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in EXTENSIONS}
+    readable |= {".heic", ".heif", ".jxl"}
     files = (file.relative_to(folder) for file in (folder / name).rglob("*") if file.suffix.lower() in readable)
     return sorted(file.as_posix() for file in files if not any(part.startswith(".") for part in file.parts))
 

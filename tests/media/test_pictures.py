@@ -31,6 +31,27 @@ from tests.media.files import (
 )
 
 
+@pytest.mark.parametrize("before", [b"IDAT", b"IEND"])
+@pytest.mark.parametrize(
+    ("name", "start"), [(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0"), (b"zTXt", b"Raw profile type exif\0\0")]
+)
+def test_megabytes_of_text_in_a_png_change_nothing(name, start, before):
+    data = with_chunk(saved(quadrants(), "PNG"), before, name, start + zlib.compress(b" " * 1_200_000))
+    assert np.array_equal(open_picture(data), quadrants())
+
+
+def test_a_png_whose_text_is_a_bomb_is_too_large():
+    bomb = b"Comment\0\0" + zlib.compress(bytes(65 << 20), 1)
+    found = fault(with_chunk(saved(quadrants(), "PNG"), b"IDAT", b"zTXt", bomb))
+    assert found.reason == "too_large" and "64 MiB of metadata" in found.detail
+
+
+def with_chunk(png, before, name, content):
+    at = png.index(before) - 4
+    chunk = struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content))
+    return png[:at] + chunk + png[at:]
+
+
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_is_applied(kind, orientation):

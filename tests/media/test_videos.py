@@ -351,11 +351,6 @@ def test_a_video_above_the_pixel_limit_is_too_large(coloured):
     assert fault(coloured, limits=Limits(pixels=6000)).reason == "too_large"
 
 
-def test_heic_is_named_in_the_detail(coloured):
-    data = coloured.read_bytes()
-    assert "HEIC" in fault(data[:8] + b"heic" + data[12:]).detail
-
-
 def test_without_decord_the_error_says_how_to_get_it(coloured, monkeypatch):
     monkeypatch.setitem(sys.modules, "decord", None)
     for call in (lambda: check_settings(Media(decoder="decord"), Grid()), lambda: results(coloured, decoder="decord")):
