@@ -89,6 +89,6 @@ def write_project(folder: Path, rows: Iterable[tuple[object, str]], **settings: 
         table = csv.writer(stream)
         table.writerow(["media", "caption"])
         table.writerows(rows)
-    recipe = {"name": "bench", "source": {"path": "rows.csv"}, "output": "out", **settings}
+    recipe = {"name": "bench", "source": {"path": "rows.csv", "encoding": "utf-8"}, "output": "out", **settings}
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     return folder / "recipe.yaml"

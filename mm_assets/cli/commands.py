@@ -95,7 +95,8 @@ def init(
         from mm_assets.starters.init import write_recipe
 
         written = write_recipe(source, output, task.value if task else None, force, model)
-        show({"recipe": str(output), "rows": written.guess.rows, **written.recipe.public()}, texts.init_text(written))
+        found = {"recipe": str(output), "rows": written.guess.rows, "warnings": written.warnings}
+        show(found | written.recipe.public(), texts.init_text(written))
 
 
 @app.command()

@@ -137,8 +137,9 @@ def forget_text(erased: Erased) -> str:
 def init_text(written: Initialised) -> str:
     recipe, source = written.recipe, written.recipe.source
     guessed = f"media {source.media!r}, caption {source.caption!r}, " if recipe.has_captions else ""
-    return (
+    splits = f"splits by {source.split!r}" if source.split else f"validation {recipe.validation:g}"
+    wrote = (
         f"Wrote {written.path} for {counted(written.guess.rows, 'row')}: task {recipe.task}, {guessed}"
-        f"key {repr(source.key) if source.key else 'by default'}, validation {recipe.validation:g}.\n"
-        f"Check it, then run: mm-assets build {written.path}"
+        f"key {repr(source.key) if source.key else 'by default'}, {splits}."
     )
+    return "\n".join([wrote, *_warning_lines(written.warnings), f"Check it, then run: mm-assets build {written.path}"])

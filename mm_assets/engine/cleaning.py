@@ -15,7 +15,7 @@ from mm_assets.engine.plan import PLAN_FOLDER, PLAN_PATH, Plan
 from mm_assets.engine.receipts import folder_of, lock_name, read_receipt, receipt_path
 from mm_assets.storage import LockHeld, Storage
 
-SHARD_NAME = re.compile(r"(train|val)-\d+")
+SHARD_NAME = re.compile(r"(train|val|test)-\d+")
 
 
 @contextmanager

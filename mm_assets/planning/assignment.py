@@ -18,10 +18,9 @@ from mm_assets.errors import DatasetError
 from mm_assets.fingerprints import hash64
 from mm_assets.planning.scanning import Scan
 from mm_assets.shards.dataset import Dataset
-from mm_assets.sources.keys import Hashes, validation_ranks
+from mm_assets.sources.keys import Hashes
+from mm_assets.sources.splits import SPLITS
 from mm_assets.storage import Storage, confirmed
-
-SPLITS = ("train", "val")
 
 
 @dataclass(frozen=True)
@@ -79,23 +78,22 @@ def _published_keys(storage: Storage, version: int) -> Iterator[tuple[str, str]]
         yield key.as_py(), shard.as_py().removesuffix(".tar")
 
 
-def assign(scan: Scan, validation: float, size: int, previous: Assignment | None) -> dict[str, npt.NDArray[np.intp]]:
+def assign(scan: Scan, size: int, previous: Assignment | None) -> dict[str, npt.NDArray[np.intp]]:
     """Each shard's row numbers, in the order in which they are packed."""
     numbers = np.full(len(scan), -1, np.int32)
-    in_val = validation_ranks(scan.groups) < validation
     sizes: dict[str, int] = {}
     if previous and len(previous.ids):
         sizes = dict(zip(previous.names, np.bincount(previous.shards).tolist(), strict=False))
         positions = np.searchsorted(previous.ids, scan.ids).clip(max=len(previous.ids) - 1)
         known, old = previous.ids[positions] == scan.ids, previous.shards[positions]
         del positions
-        was_val = np.array([name.startswith("val-") for name in previous.names])[old]
+        old_splits = np.array([SPLITS.index(name.partition("-")[0]) for name in previous.names], np.uint8)[old]
         old_numbers = np.array([int(name.rpartition("-")[2]) for name in previous.names], np.int32)[old]
-        numbers = np.where(known & (was_val == in_val), old_numbers, numbers)
+        numbers = np.where(known & (old_splits == scan.splits), old_numbers, numbers)
 
     shards = {}
-    for split, wanted in zip(SPLITS, (~in_val, in_val), strict=True):
-        rows = np.flatnonzero(wanted & scan.usable)
+    for position, split in enumerate(SPLITS):
+        rows = np.flatnonzero((scan.splits == position) & scan.usable)
         rows = rows[np.argsort(scan.ids[rows], kind="stable")]
         _place_new_rows(scan, rows[numbers[rows] < 0], numbers, _rooms(split, numbers[rows], sizes, size))
         rows = rows[np.argsort(numbers[rows], kind="stable")]

@@ -50,7 +50,10 @@ from mm_assets.storage import Storage, StoredFile, confirmed, open_storage
 _SOURCE_KEYS = (
     *("path", "root", "media", "caption", "key", "keep", "hint", "start", "end"),
     *("transform", "asset", "immutable", "limit", "encoding", "delimiter"),
+    *("split", "group", "header", "explode", "ignore"),
 )
+# Raised when unchanged files come to give other rows, so that the next build reads them again.
+_READING_VERSION = 2
 _CHANGED_WHILE_READ = "The source changed while it was read. Build again once it is written."
 
 
@@ -116,7 +119,7 @@ def drafting(
         ):
             source, reading = None, replace(reading, warnings=[*reading.warnings, _CHANGED_WHILE_READ])
         size = recipe.samples_per_shard
-        members = assign(scan, recipe.validation, size, last_assignment(storage, pipeline.first, previous, size))
+        members = assign(scan, size, last_assignment(storage, pipeline.first, previous, size))
         listing, rejected = hashlib.sha256(), Counter[str]()
         for name, numbers in members.items():
             listing.update(name.encode() + scan.ids[numbers].tobytes() + numbers.tobytes())
@@ -184,7 +187,8 @@ def _source_fingerprint(recipe: Recipe, exclusions: Exclusions) -> str | None:
     }
     made = [{name: column.needs for name, column in recipe.columns.items()}] if recipe.columns else []
     left_out = exclusions.digest, sorted(exclusions.forgotten)
-    return fingerprint(source_signature(recipe), reading, recipe.limits.caption_characters, left_out, *made)
+    longest = recipe.limits.caption_characters
+    return fingerprint(_READING_VERSION, source_signature(recipe), reading, longest, left_out, *made)
 
 
 def _stored_media(storage: Storage, plan: Plan | None) -> ResultIndex:

@@ -11,7 +11,8 @@ import fsspec
 from mm_assets.errors import RecipeError
 from mm_assets.publishing.forgotten import forgotten_keys
 from mm_assets.recipe import Recipe
-from mm_assets.sources.text import whole_text
+from mm_assets.sources.notes import Notes
+from mm_assets.sources.text import NotText, whole_text
 from mm_assets.urls import public_url
 
 
@@ -46,8 +47,13 @@ def read_exclusions(recipe: Recipe) -> Exclusions:
         raise RecipeError(
             f"Cannot read the exclude file {public_url(path)}: {problem}. An empty file will do."
         ) from None
-    if (text := whole_text(content)) is None:
-        raise RecipeError(f"The exclude file {public_url(path)} is not text. Save it as UTF-8, one key to a line.")
+    try:
+        # A key that comes out garbled matches no row, and that is warned of.
+        text = whole_text(content, path, None, Notes())
+    except NotText:
+        raise RecipeError(
+            f"The exclude file {public_url(path)} is not text. Save it as UTF-8, one key to a line."
+        ) from None
     lines = [line for line in re.split(r"\r\n?|\n", text) if line.strip()]
     keys = {key: line.strip() for line in lines for key in (line, line.strip(), public_url(line.strip()))}
     return Exclusions(keys, hashlib.sha256(content).hexdigest(), forgotten)

@@ -23,9 +23,11 @@ from mm_assets.recipe import Recipe
 from mm_assets.report.excerpts import excerpt
 from mm_assets.sources.columns import ColumnTypes, StrayTexts
 from mm_assets.sources.filters import column_fault, length_fault
-from mm_assets.sources.keys import Hashes, media_name, naming, repeated_key
+from mm_assets.sources.keys import Hashes, media_name, naming, repeated_key, validation_ranks
 from mm_assets.sources.locator import Locator
-from mm_assets.sources.rows import TransformTally, read_rows
+from mm_assets.sources.notes import Notes
+from mm_assets.sources.rows import read_rows
+from mm_assets.sources.splits import SPLITS
 from mm_assets.urls import is_url
 from mm_assets.words import counted, some
 
@@ -42,8 +44,8 @@ class Scan:
 
     ids: Hashes
     """Hash of each row's key."""
-    groups: Hashes
-    """Hash of what decides each row's split: rows of one picture share it."""
+    splits: npt.NDArray[np.uint8]
+    """Each row's position in `SPLITS`."""
     files: Hashes
     """Hash of each row's video, where rows cut clips from longer files; else empty."""
     contents: Hashes
@@ -63,8 +65,8 @@ class Scan:
         """The first rows that hold their own media. Their bytes are kept even without `keep_bytes`."""
         self._first_use: dict[int, int] = {}
         self._excluded: dict[int, str] = {}
-        self._tally, self._strays, self._digest = TransformTally(), StrayTexts(), hashlib.sha256()
-        self._read(keep_bytes)
+        self._notes, self._strays, self._digest = Notes(), StrayTexts(), hashlib.sha256()
+        groups = self._read(keep_bytes)
         named = self._named_like(out)
         self._repeated = np.zeros(len(self.ids), np.bool_)
         if recipe.source.key is None and recipe.has_captions:
@@ -72,7 +74,9 @@ class Scan:
             for number in np.flatnonzero(self._repeated):
                 self.ids[number] = hash64(self.row(int(number)).key)
         self._mark_duplicates()
-        self.reading = self._reading(out, self._exclude(out, named))
+        excluded = self._exclude(out, named)
+        self._settle_splits(groups)
+        self.reading = self._reading(out, excluded)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -111,7 +115,8 @@ class Scan:
         record: list[Any] = json.loads(os.pread(self._spill.fileno(), self._lengths[number], self._offsets[number]))
         return record
 
-    def _read(self, keep_bytes: bool) -> None:
+    def _read(self, keep_bytes: bool) -> Hashes:
+        """Returns the hash of each row's group."""
         recipe, source = self._recipe, self._recipe.source
         locator, types, fillable, made = Locator(recipe), ColumnTypes(), ColumnTypes(), recipe.columns
         # A made column has its own type, and its own stage applies its filter.
@@ -120,11 +125,12 @@ class Scan:
         bounds = {name: bounds for name, bounds in recipe.filters.columns.items() if name not in made}
         ids, groups, files, contents, usable = array("Q"), array("Q"), array("Q"), array("Q"), array("B")
         self._offsets, self._lengths, position = array("Q"), array("I"), 0
-        for row in itertools.islice(itertools.chain.from_iterable(read_rows(recipe, self._tally)), source.limit):
+        splits, groups_by_media = array("B"), source.groups_by_media
+        for row in itertools.islice(itertools.chain.from_iterable(read_rows(recipe, self._notes)), source.limit):
             fault = row.fault or length_fault(row.texts, recipe.limits) or column_fault(row.columns, bounds)
             media = [self._reference(cell, locator, look=not fault and not source.immutable) for cell in row.media]
             names = [media_name(ref[0], ref[2]) for ref in media]
-            named = naming(row, names)
+            named = naming(row, names, groups_by_media)
             if fault:
                 texts, verdict = [text[:1000] for text in row.texts], (fault.reason, fault.detail)
             else:
@@ -137,6 +143,7 @@ class Scan:
             record = _encode([named.key, media, texts, row.columns, row.span, row.conversation, verdict]).encode()
             ids.append(hash64(named.key))
             groups.append(ids[-1] if named.group is named.key else hash64(named.group))
+            splits.append(SPLITS.index(row.split) if row.split else 0)
             if source.start or source.end:
                 files.append(hash64("".join(names[:1])))
             contents.append(hash64(record))
@@ -156,14 +163,29 @@ class Scan:
                 held = ((cell, ref) for cell, ref in zip(row.media, media, strict=True) if isinstance(cell, bytes))
                 position += sum(self._spill.write(cell) for cell, ref in held if not self.stored.first(ref[2]))
         self._spill.flush()
-        self.ids, self.groups, self.files, self.contents = (
-            np.frombuffer(values, np.uint64) for values in (ids, groups, files, contents)
-        )
-        self.usable = np.frombuffer(usable, np.bool_)
+        self.ids, self.files, self.contents = (np.frombuffer(values, np.uint64) for values in (ids, files, contents))
+        self.usable, self.splits = np.frombuffer(usable, np.bool_), np.frombuffer(splits, np.uint8)
         self.column_types = {name: types.types().get(name, "str") for name in kept}
         self.source_types = {name: types.types().get(name, "str") for name in needed} | fillable.types_to_fill()
         # Captions are text even where all are numbers.
         self.source_types |= {name: "str" for name in source.caption_columns if name in self.source_types}
+        return np.frombuffer(groups, np.uint64)
+
+    def _settle_splits(self, groups: Hashes) -> None:
+        """A group goes whole to the most held-out split that the source gives one of its rows, or else by its hash."""
+        source = self._recipe.source
+        if source.split and source.group:
+            given = self.splits.copy()
+            for split in range(1, len(SPLITS)):
+                self.splits[np.isin(groups, groups[given == split])] = split
+            if len(moved := np.flatnonzero((self.splits != given) & self.usable)):
+                self._notes.warn(
+                    "groups",
+                    f"source.group moves {counted(len(moved), 'row')}, such as {excerpt(self.row(int(moved[0])).key)}, "
+                    "out of the split that the source gives, to join rows of the same group in `val` or `test`. "
+                    "Mend the source's splits, or remove source.group to keep them.",
+                )
+        self.splits[(self.splits == 0) & (validation_ranks(groups) < self._recipe.validation)] = SPLITS.index("val")
 
     def _reference(self, cell: str | bytes, locator: Locator, look: bool) -> list[Any]:
         if isinstance(cell, bytes):
@@ -190,7 +212,8 @@ class Scan:
         return found
 
     def _reading(self, out: Exclusions, found: set[str]) -> Reading:
-        warnings = [
+        warnings = list(self._notes.warnings.values())
+        warnings += [
             f"The column `{name}` is text in every row, since among its numbers it has {excerpt(cell, 60)!r}. "
             "Mend or empty such cells."
             for name, cell in self._strays.found().items()
@@ -202,9 +225,9 @@ class Scan:
                 f"No row has the key of {counted(len(unmatched), 'line')} of the exclude file: {some(unmatched)}. "
                 "Correct or remove those lines."
             )
-        digests = {"rows": self._digest.hexdigest(), "transform": self._tally.digest, "exclude": out.digest}
+        digests = {"rows": self._digest.hexdigest(), "transform": self._notes.digest, "exclude": out.digest}
         state = hashlib.sha256(self.contents.tobytes() + out.digest.encode()).hexdigest()
-        dropped = max(self._tally.given - self._tally.returned, 0)
+        dropped = max(self._notes.given - self._notes.returned, 0)
         return Reading({name: digest for name, digest in digests.items() if digest}, state, dropped, warnings)
 
     def _mark_duplicates(self) -> None:

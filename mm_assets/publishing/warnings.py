@@ -165,8 +165,9 @@ def split_warnings(storage: Storage, folder: str, manifest: Manifest) -> Iterato
         len(manifest.splits) > 1
         and (found := duplicates(hashed_rows(Table(storage, f"{folder}/{INDEX}")))).files_in_both_splits
     ):
+        held_out = " or ".join(sorted(manifest.splits.keys() - {"train"}, reverse=True))
         yield (
-            f"{BOTH_SPLITS}, train and val: {counted(found.files_in_both_splits, 'file')}, in "
+            f"{BOTH_SPLITS}, train and {held_out}: {counted(found.files_in_both_splits, 'file')}, in "
             f"{counted(found.rows_in_both_splits, 'row')}. The validation loss will look better than it is. "
-            "The report lists the repeats; remove or exclude them."
+            "The report lists the repeats. Set source.group to `media` if they are one file, or else exclude them."
         )

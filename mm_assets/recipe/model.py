@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
-from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from mm_assets.errors import UsageError
 from mm_assets.recipe.columns import Column, ColumnName, in_order
@@ -49,8 +49,8 @@ class Source(Section):
     """[Sources](sources.md) has the formats, and how media is found."""
 
     path: Text = Field(
-        description="File, glob, folder or URL: Parquet, CSV, TSV, JSON, JSON Lines, WebDataset tars, "
-        "or a folder of media with `.txt` captions."
+        description="File, glob, folder or URL: Parquet, Arrow, CSV, TSV, xlsx, JSON, JSON Lines, WebDataset tars, "
+        "or a folder or zip file of media with `.txt` captions."
     )
     root: Text | None = Field(
         None, description="Folder, URL or tar that media paths are relative to. By default the table's folder."
@@ -66,6 +66,15 @@ class Source(Section):
     )
     start: Text | None = Field(None, description="Column with the clip's start in its file: seconds or `HH:MM:SS.mmm`.")
     end: Text | None = Field(None, description="Column with the clip's end in its file.")
+    split: Text | None = Field(
+        None, description="Column with each row's [split](sources.md#splits), or `paths` for folder and file names."
+    )
+    group: Text | None = Field(
+        None, description="Column whose equal values stay in one split, or `media` for the rows of one file."
+    )
+    header: Names = Field((), description="The names of the columns of a CSV or TSV table that has no header.")
+    explode: Names = Field((), description="Columns of equally long lists: each item makes a row.")
+    ignore: Names = Field((), description="Columns of media that are left out on purpose, with no warning.")
     transform: Text | None = Field(
         None, description="`module:function`, DataFrame to DataFrame, applied to each chunk that is read."
     )
@@ -75,8 +84,24 @@ class Source(Section):
     )
     immutable: bool = Field(False, description="Media files never change, so known ones are not looked at again.")
     limit: Count | None = Field(None, description="Read only the first so many rows, as `build --limit` does.")
-    encoding: Text | None = Field(None, description="Encoding of a text table, where it cannot be detected.")
+    encoding: Text | None = Field(
+        None,
+        description="Of text tables and caption files, such as `utf-8`. By default [guessed](sources.md#encodings).",
+    )
     delimiter: Text | None = Field(None, description="Delimiter of a CSV table, where it cannot be detected.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is no encoding; use a name such as utf-8 or cp1252") from None
+        return name
+
+    @property
+    def groups_by_media(self) -> bool:
+        return self.group in ("media", self.media)
 
     @property
     def caption_columns(self) -> tuple[str, ...]:
@@ -136,7 +161,9 @@ class Captions(Section):
     )
     prefix: str = Field("", description="Text put before each caption.")
     template: Text | None = Field(
-        None, description="Such as `{caption}, by {artist}`: names in braces are the caption and the row's columns."
+        None,
+        description="Such as `{caption}, by {artist}`: names in braces are the caption and the row's columns. "
+        "Without `{caption}`, the source needs none.",
     )
 
     @property
@@ -144,6 +171,11 @@ class Captions(Section):
         """The columns that the template names, apart from the caption."""
         names = (name for _, name, _, _ in string.Formatter().parse(self.template or ""))
         return tuple(dict.fromkeys(name for name in names if name and name != "caption"))
+
+    @property
+    def uses_caption(self) -> bool:
+        """A template without `{caption}` needs none from the source."""
+        return "caption" in (name for _, name, _, _ in string.Formatter().parse(self.template or "{caption}"))
 
     @model_validator(mode="after")
     def _plain_names(self) -> Self:
@@ -291,7 +323,8 @@ class Recipe(Section):
     output: Text = Field(description="Folder or URL of the dataset.")
     samples_per_shard: Count = Field(1000, description="Rows planned for each shard.")
     validation: Share = Field(
-        0.0, description="Share of rows, from 0 to 1, chosen by a hash of the key, in the `val` split."
+        0.0,
+        description="Share of the training rows, from 0 to 1, that a hash of the key or group moves to `val`.",
     )
     max_rejected: Share = Field(0.25, description="Above this share of faulty rows, nothing is published.")
     max_removed: Share | None = Field(

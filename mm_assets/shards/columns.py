@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -87,3 +88,12 @@ def kept_names(columns: Collection[str]) -> dict[str, str]:
             name = f"source_{name}"
         names[column] = name
     return names
+
+
+def score_column(columns: Collection[str]) -> str | None:
+    """The kept column that is the aesthetic score, however the source spells it."""
+    if "aesthetic_score" in columns:
+        return "aesthetic_score"
+    return min(
+        (name for name in columns if re.fullmatch(r"(?i)\W*aes(thetics?)?[\s_-]*(score)?\W*", name)), default=None
+    )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mm_assets.shards.columns import score_column
 from mm_assets.shards.layouts import as_score
 from mm_assets.shards.sample import Sample, StoredText
 from mm_assets.shards.tensors import BFLOAT16
@@ -62,7 +63,7 @@ def add_latent(
         "framerate": float(framerate),
         "start": float(start),
     }
-    score = as_score(sample.kept.get("aesthetic_score"))
+    score = as_score(sample.kept.get(score_column(sample.kept) or ""))
     sample.clip = clip
     sample.info |= pixels | {"image_width": width, "image_height": height, "aesthetic_score": score}
     sample.facts |= _result_facts(result, source) | pixels | {"latent_shape": list(bits.shape)}

@@ -87,7 +87,7 @@ class Archive:
             entries = enumerate(self._zip.infolist())
             return {_normal(entry.filename): (place, entry.file_size) for place, entry in entries if not entry.is_dir()}
         members = {}
-        for member, _ in tar_members(self._stream, label):
+        for member in tar_members(self._stream, label):
             name = _normal(member.name)
             if member.isfile():
                 members[name] = member.offset_data, member.size

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import ast
 import base64
 import binascii
 import json
 import math
 import re
+import warnings
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
 from mm_assets.errors import BadSample
-from mm_assets.sources.json_scanner import TypedNumber
+from mm_assets.sources.json_scanner import TypedNumber, decode
+from mm_assets.sources.text import well_formed
 from mm_assets.urls import without_secrets
 
 _TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][-+]?\d+)?|\.\d+)")
 _DATA_URL = re.compile(r"data:[\w/+.-]*;base64,")
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_STRINGS = re.compile(rf"\[\s*(?:(?:{_STRING.pattern})[\s,]*+)*+\]")
+_LONGEST_LITERAL = 1024**2
 
 
 def plain(value: Any) -> Any:
@@ -58,16 +65,47 @@ def as_key(value: Any) -> str | None:
     return text if text and not text.isspace() else None
 
 
-def as_captions(value: Any) -> list[str]:
+def unpacked(value: Any) -> Any:
+    """The list or object that a cell spells out as JSON, Python or numpy writes it. Any other cell stays as it is."""
+    if not isinstance(value, str) or (text := value.strip())[:1] + text[-1:] not in ("[]", "{}"):
+        return value
+    with suppress(ValueError, RecursionError):
+        found, end = decode(text)
+        return found if end == len(text) else value
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # numpy puts no commas between strings, and Python would join those into one.
+        if _STRINGS.fullmatch(text):
+            return [well_formed(ast.literal_eval(string)) for string in _STRING.findall(text)]
+        return ast.literal_eval(text) if len(text) < _LONGEST_LITERAL else value
+    return value
+
+
+def _texts_in(value: Any) -> Any:
+    """A cell that spells out a list of texts, as that list. `[1]` and `[laughs]` are text."""
+    found = unpacked(value) if isinstance(value, str) and value.lstrip()[:1] == "[" else value
+    return found if isinstance(found, list) and all(isinstance(item, str | dict) for item in found) else value
+
+
+def as_captions(value: Any, column: str = "") -> list[str]:
+    value = _texts_in(value)
     if isinstance(value, list | tuple):
-        return [text for item in value for text in as_captions(item)]
+        return [text for item in value for text in ([item] if isinstance(item, str) else as_captions(item, column))]
+    if isinstance(value, dict):
+        fields = [str(name)[:40] for name in value][:10] or ["text"]
+        raise BadSample(
+            "no_caption",
+            f"The cell of {column!r} holds an object with the fields {', '.join(fields)}. "
+            f"Name the one that has the text in source.caption, as in `{column}.{fields[0]}`.",
+        )
     text = as_text(value)
     return [] if text is None else [text]
 
 
 def as_media(value: Any, column: str) -> str | bytes:
-    if isinstance(value, str) and value.strip() and not value.startswith("data:"):
+    if isinstance(value, str) and value.strip() and not value.startswith(("data:", "[")):
         return value
+    value = _texts_in(value)
     if isinstance(value, list | tuple):
         if len(value) > 1:
             raise BadSample("unreadable", f"The cell of {column!r} lists {len(value)} files. Give each its own row.")

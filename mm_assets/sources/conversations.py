@@ -15,7 +15,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from mm_assets.sources.cells import as_media, plain
-from mm_assets.sources.chunks import folded
+from mm_assets.sources.lookups import folded
 from mm_assets.sources.suffixes import names_media
 from mm_assets.sources.turns import (
     PLACEHOLDER,

@@ -11,13 +11,14 @@ from statistics import multimode
 from typing import Any, BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
-from mm_assets.sources.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, Request, folded
+from mm_assets.sources.chunks import CHUNK_BYTES, CHUNK_ROWS, GLIMPSE_ROWS, Chunk, Request
+from mm_assets.sources.lookups import folded
 from mm_assets.sources.suffixes import names_media
 from mm_assets.sources.text import MAX_RECORD_CHARACTERS, line_blocks, text_blocks
 from mm_assets.urls import is_url
 
 _DELIMITERS = ",\t;|"
-_SAMPLE_LINES = 100
+SAMPLE_LINES = 100
 
 # A record's first line number, and its cells.
 Numbered = tuple[int, list[str]]
@@ -43,16 +44,23 @@ def read_tsv(stream: BinaryIO, label: str, request: Request) -> Iterator[Chunk]:
 
 def _read(stream: BinaryIO, label: str, request: Request, delimiters: str) -> Iterator[Chunk]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    blocks = line_blocks(text_blocks(stream, label, request.encoding), label)
+    blocks = line_blocks(text_blocks(stream, label, request.encoding, request.notes), label)
     head: list[str] = []
     for lines in blocks:
         head += lines
-        if len(head) >= _SAMPLE_LINES or sum(map(len, head)) > CHUNK_BYTES:
+        if len(head) >= SAMPLE_LINES or sum(map(len, head)) > CHUNK_BYTES:
             break
-    layout = _find_layout(head[:_SAMPLE_LINES], _chosen(request.delimiter) or delimiters, request)
+    layout = _find_layout(head[:SAMPLE_LINES], _chosen(request.delimiter) or delimiters, request)
     if layout is None:
         return
     header = [name.strip() for name in layout.header]
+    if _media_cells(header):
+        request.notes.unnamed_columns = len(header)
+        request.notes.warn(
+            "header",
+            f"The first row of {label} was taken for its header, though it names a file. If the table has no header, "
+            "name its columns in source.header, as in `[caption, media]`.",
+        )
     for name, count in Counter(header).items():
         if count > 1 and request.expects(name):
             raise RecipeError(f"{label} has {count} columns named {name!r}. Rename all but one.")
@@ -71,7 +79,7 @@ def _chosen(delimiter: str | None) -> str | None:
 
 def _find_layout(lines: list[str], delimiters: str, request: Request) -> _Layout | None:
     """The header is the first row that has the recipe's columns, or else the first that is as wide as the table."""
-    if lines and lines[0].lower().startswith("sep=") and len(lines[0].rstrip("\r\n")) == 5:
+    if declares := bool(lines and lines[0].lower().startswith("sep=") and len(lines[0].rstrip("\r\n")) == 5):
         delimiters = lines[0][4]
     expected = set(map(folded, request.expected))
     best: tuple[tuple[bool, bool, float], _Layout] | None = None
@@ -84,7 +92,9 @@ def _find_layout(lines: list[str], delimiters: str, request: Request) -> _Layout
         width = max(widths, key=lambda width: (widths[width], width))
         named = next((row for row in rows if expected and expected <= set(map(folded, row[1]))), None)
         end, header = named or _first_full_row(rows, width)
-        padded = lines[end - 1].count(f"{delimiter} ") >= len(header) - 1 > 0
+        if request.header:
+            named, end, header = None, int(declares), list(request.header)
+        padded = lines[max(end - 1, 0)].count(f"{delimiter} ") >= len(header) - 1 > 0
         score = (named is not None, len(header) > 1, widths[len(header)] / len(rows))
         if best is None or score > best[0]:
             table = [cells for number, cells in rows if number >= end]
@@ -181,4 +191,5 @@ def _chunk(records: list[Numbered], header: list[str], layout: _Layout, request:
     for place, name in enumerate(header):
         if name and name not in columns and request.wants(name):
             columns[name] = [cells[place] or None for cells in rows]
-    return Chunk(len(rows), header, columns, faults=faults, decimal_comma=layout.delimiter == ";")
+    glimpse = [dict(zip(header, cells, strict=True)) for cells in rows[:GLIMPSE_ROWS]]
+    return Chunk(len(rows), header, columns, faults=faults, decimal_comma=layout.delimiter == ";", glimpse=glimpse)

@@ -1,4 +1,4 @@
-"""The files that `source.path` names: one file, a glob, a numbered range or a folder, local or remote."""
+"""The files that `source.path` names: one file, a glob, a range in braces or a folder, local or remote."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
+from braceexpand import braceexpand
+
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.outputs import Outputs
 from mm_assets.sources.stores import open_store, stamp_of, store_errors
-from mm_assets.sources.suffixes import suffix_of
+from mm_assets.sources.suffixes import TABLES, suffix_of
 from mm_assets.urls import is_url, public_url
 
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_PATTERN = re.compile(r"[*?\[]|\{\d+\.\.\d+\}")
-_FILE_SUFFIXES = ("parquet", "pq", "csv", "tsv", "json", "jsonl", "ndjson", "tar", "tgz", "gz", "txt")
+_BRACES = re.compile(r"\{[^{}]*(?:\.\.|,)[^{}]*\}")
+_PATTERN = re.compile(rf"[*?\[]|{_BRACES.pattern}")
 _CLUTTER = ("__MACOSX", "__pycache__", "@eaDir")
 
 
@@ -87,6 +88,13 @@ def located(recipe: Recipe, path: str) -> str:
     return recipe.resolve(unquote(path[len("file://") :]) if path.startswith("file://") else path)
 
 
+def is_zipped(recipe: Recipe) -> bool:
+    """Whether the source is one zip file, which stands for the folder that it holds."""
+    path = recipe.source.path.partition("?")[0] if is_http(recipe.source.path) else recipe.source.path
+    is_one = os.path.isfile(located(recipe, path)) or (is_url(path) and not _PATTERN.search(path))
+    return path.lower().endswith(".zip") and is_one
+
+
 def source_folder(recipe: Recipe) -> str:
     """The table's folder; for a pattern, the part before it varies. Needs no network."""
     location = located(recipe, recipe.source.path)
@@ -96,10 +104,10 @@ def source_folder(recipe: Recipe) -> str:
         typed = recipe.source.path
         return located(recipe, os.path.dirname(_PATTERN.split(typed, maxsplit=1)[0]) or ".")
     if is_http(location):
-        scheme, _, rest = _RANGE.split(location.partition("?")[0], maxsplit=1)[0].partition("://")
+        scheme, _, rest = _BRACES.split(location.partition("?")[0], maxsplit=1)[0].partition("://")
         return f"{scheme}://{rest.rpartition('/')[0] or rest}"
     fixed = _PATTERN.split(location, maxsplit=1)[0]
-    return fixed.rpartition("/")[0] if fixed != location or suffix_of(fixed) in _FILE_SUFFIXES else fixed.rstrip("/")
+    return fixed.rpartition("/")[0] if fixed != location or suffix_of(fixed) in (*TABLES, "txt") else fixed.rstrip("/")
 
 
 def find_files(recipe: Recipe) -> tuple[list[SourceFile], bool]:
@@ -107,7 +115,7 @@ def find_files(recipe: Recipe) -> tuple[list[SourceFile], bool]:
     location = located(recipe, recipe.source.path)
     if is_http(location):
         folder = source_folder(recipe)
-        names = ((url, url.partition("?")[0][len(folder) + 1 :] or urlsplit(url).path) for url in _numbered(location))
+        names = ((url, url.partition("?")[0][len(folder) + 1 :] or urlsplit(url).path) for url in _expanded(location))
         return [SourceFile(url, name) for url, name in names], False
     files, whole_folder = _remote_files(recipe, location) if is_url(location) else _local_files(recipe, location)
     if not files:
@@ -118,18 +126,16 @@ def find_files(recipe: Recipe) -> tuple[list[SourceFile], bool]:
     return sorted(files, key=lambda file: file.name), whole_folder
 
 
-def _numbered(pattern: str) -> list[str]:
-    """`a-{08..10}.tar` as three names."""
-    match = _RANGE.search(pattern)
-    if match is None:
+def _expanded(pattern: str) -> list[str]:
+    """`a-{08..10}.tar` as three names, and `{train,val}.csv` as two."""
+    try:
+        return list(braceexpand(pattern, escape=False))
+    except ValueError:  # The braces are not balanced.
         return [pattern]
-    head, tails = pattern[: match.start()], _numbered(pattern[match.end() :])
-    numbers = range(int(match[1]), int(match[2]) + 1)
-    return [f"{head}{number:0{len(match[1])}}{tail}" for number in numbers for tail in tails]
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in _CLUTTER
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name in _CLUTTER
 
 
 def _names_versions(pattern: str) -> bool:
@@ -155,7 +161,7 @@ def _local_files(recipe: Recipe, location: str) -> tuple[list[SourceFile], bool]
             raise RecipeError(f"The source {location} is not a regular file. Save the table to a file first.")
         return [SourceFile(location, os.path.basename(location))], False
     files = {}
-    for pattern in _numbered(os.path.relpath(location, folder)):
+    for pattern in _expanded(os.path.relpath(location, folder)):
         names, named = glob.glob(pattern, root_dir=folder, recursive=True), _names_versions(pattern)
         if not names and not _PATTERN.search(pattern):
             raise RecipeError(f"The source {os.path.join(folder, pattern)} is not there. Check source.path.")
@@ -177,7 +183,7 @@ def _walk(
     except OSError as error:
         raise RecipeError(f"Cannot list {folder}: {error.strerror}. Allow it, or move it out of the source.") from None
     for entry in entries:
-        if _hidden(entry.name) or outputs.is_dagsters(folder, entry.name):
+        if is_hidden(entry.name) or outputs.is_dagsters(folder, entry.name):
             continue
         if not (os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()):
             if entry.is_symlink() or entry.is_file():
@@ -194,7 +200,7 @@ def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
     whole_folder = False
     try:
         with store_errors(url):
-            for pattern in _numbered(path):
+            for pattern in _expanded(path):
                 if _PATTERN.search(pattern):
                     found |= store.glob(pattern, detail=True)
                 elif (info := store.info(pattern))["type"] == "file":
@@ -212,7 +218,7 @@ def _remote_files(recipe: Recipe, url: str) -> tuple[list[SourceFile], bool]:
     with store_errors(url):
         for location, info in found.items():
             name = location.removeprefix(folder).lstrip("/")
-            skipped = location.lstrip("/").startswith(own) or any(map(_hidden, name.split("/")))
+            skipped = location.lstrip("/").startswith(own) or any(map(is_hidden, name.split("/")))
             if info["type"] == "file" and (
                 location == path or not (skipped or (not named and outputs.hold(folder, name)))
             ):

@@ -1,87 +1,256 @@
-"""Which columns of a source are its media, captions and keys, for `mm-assets init`."""
+"""How to read a source, for `mm-assets init`: which columns are its media, captions, keys and splits."""
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Callable, Sequence
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.loading import make_recipe
 from mm_assets.recipe.model import Recipe, Task
-from mm_assets.sources.cells import as_captions, as_key, as_media
-from mm_assets.sources.chunks import NAME_COLUMN, Request, folded
+from mm_assets.sources.cells import as_captions, as_media, as_span, unpacked
+from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request
 from mm_assets.sources.columns import as_number
 from mm_assets.sources.conversations import holds_conversations
+from mm_assets.sources.files import is_zipped, source_folder
 from mm_assets.sources.formats import Contents, find_contents, read_chunks
+from mm_assets.sources.local_files import is_absolute
+from mm_assets.sources.lookups import folded
+from mm_assets.sources.media_folder import FOLDER_COLUMN
 from mm_assets.sources.rows import SourceRow, read_rows
-from mm_assets.sources.suffixes import names_media
+from mm_assets.sources.splits import split_named
+from mm_assets.sources.suffixes import PICTURES, names_media, suffix_of
+from mm_assets.sources.survey import survey
+from mm_assets.sources.text import NotText
+from mm_assets.sources.whereabouts import find_media
 from mm_assets.urls import is_url, public_url
+from mm_assets.words import some
 
 EXAMPLES = 20
 _SAMPLE_ROWS = 200
+_PROBES = 12
 # Best first.
 _MEDIA_WORDS = ("media", "video", "image", "img", "photo", "picture", "file", "filename", "filepath", "path", "url")
-_CAPTION_WORDS = ("caption", "captions", "text", "prompt", "txt", "description", "alt", "title", "name", "label")
+_CAPTION_WORDS = (
+    *("caption", "captions", "text", "prompt", "txt", "sentence", "sentences"),
+    *("description", "alt", "title", "name", "label"),
+)
 _KEY_WORDS = ("id", "key", "uid", "uuid", "videoid", "hash", "sha256")
+_FOLDER_WORDS = ("filepath", "folder", "dir", "directory")
+_SPLIT_WORDS = ("split", "set", "subset", "partition")
+_TIME = re.compile(r"(?:clip_)?(start|end)(?:_?time|_s|_secs?|_seconds)?")
+_VIDEO_PAGE = re.compile(r"https?://([\w-]+\.)?(youtube\.com|youtu\.be)/")
+
+Sample = dict[str, list[Any]]
+"""The first cells of each column that are not null."""
 
 
 @dataclass(frozen=True)
 class Guess:
-    """For conversations, `media` and `caption` are the recipe's defaults and are not used."""
-
     task: Task
-    media: str
-    caption: str
-    key: str | None
-    keep: tuple[str, ...]
+    source: dict[str, Any]
+    """The keys of the recipe's `source` that were found. A relative `root` starts at the working directory."""
     columns: tuple[str, ...]
     rows: int
     examples: list[SourceRow]
+    warnings: list[str]
+    """The guesses that may well be wrong."""
 
 
 def guess_source(path: str) -> Guess:
     """Look at a source, whose relative path starts at the working directory. Reads it to its end."""
-    contents = find_contents(_recipe(path, "diffusion"))
-    sample = _sample(contents, path)
-    has_turns = holds_conversations(sample)
-    task: Task = "conversation" if has_turns else "diffusion"
-    media, caption = "media", "caption"
-    if not has_turns and not contents.media:
-        media = _best(sample, _media_score, "pictures or videos (paths, URLs or bytes)", path)
-        caption = _best(
-            sample, lambda name, cells: 0 if name == media else _caption_score(name, cells), "captions", path
-        )
-    candidates = [name for name in sample if _name_score(name, _KEY_WORDS) and name not in (media, caption)]
-    candidates.sort(key=lambda name: -_name_score(name, _KEY_WORDS))
-    rows, key = _count_and_key(contents, candidates)
-    keep = tuple(name for name, cells in sample.items() if _is_aesthetic_score(name, cells))[:1]
-    recipe = _recipe(path, task, media=media, caption=caption, key=key, keep=keep)
-    examples = list(islice(chain.from_iterable(read_rows(recipe)), EXAMPLES))
-    return Guess(task, media, caption, key, keep, tuple(sample), rows, examples)
+    contents = find_contents(_recipe(path, "diffusion", {}))
+    # A table that is UTF-8 can be streamed. Caption files, in a folder or a tar, each have their own encoding.
+    if contents.tables and not contents.tables[0].name.endswith((".tar", ".tgz", ".tar.gz")):
+        try:
+            return _guess(path, contents, "utf-8")
+        except NotText:
+            pass
+    return _guess(path, contents, None)
 
 
-def _recipe(path: str, task: Task, **source: Any) -> Recipe:
+def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
+    table, chunk, header = _first_chunk(contents, path, encoding)
+    sample, warnings = _sample(chunk, nested=False), list[str]()
+    columns = tuple(sample)
+    task: Task = "conversation" if (has_turns := holds_conversations(sample)) else "diffusion"
+    source: dict[str, Any] = {"encoding": encoding, "header": header}
+    if contents.media:
+        source |= {"media": "media", "caption": _folder_caption(contents, warnings)}
+    elif has_turns:
+        rows = next(read_rows(_recipe(path, task, source | {"root": "."})))
+        cells = [cell for row in rows for cell in row.media]
+        source |= {"root": _located(path, table, {"media": cells}, warnings)[1]}
+    else:
+        sample = _sample(chunk, nested=True)
+        source |= _media(path, table, chunk, sample, warnings)
+        others = {name: cells for name, cells in sample.items() if name != source["media"]}
+        source["caption"] = _best(others, _caption_score, "captions", path, sample)
+        source |= _clips(sample, source["caption"], chunk.column(source["media"]))
+    if header and {source.get("media"), source.get("caption")} <= set(header):
+        names = {source[key]: key for key in ("media", "caption")}
+        columns = tuple(names.get(name, name) for name in header)
+        source |= {"header": columns, "media": "media", "caption": "caption"}
+    keys = [name for name in columns if _name_score(name, _KEY_WORDS) and name not in source.values()]
+    keys.sort(key=lambda name: -_name_score(name, _KEY_WORDS))
+    found = survey(_recipe(path, task, source), keys, [name for name in columns if _name_score(name, _SPLIT_WORDS)])
+    encodings = {name.removesuffix("-variants") for name in found.encodings}
+    source |= {
+        "key": found.key,
+        "keep": tuple(name for name in columns if _is_aesthetic_score(name, sample.get(name, [])))[:1],
+        "split": found.split,
+        "group": "media" if found.media_repeat else None,
+        # Another guess would be trusted in silence once it stood in the recipe.
+        "encoding": encodings.pop() if encodings in ({"utf-8"}, {"utf-16"}) else None,
+    }
+    source = {key: value for key, value in source.items() if value}
+    examples = list(islice(chain.from_iterable(read_rows(_recipe(path, task, source))), EXAMPLES))
+    return Guess(task, source, columns, found.rows, examples, warnings)
+
+
+def _recipe(path: str, task: Task, source: dict[str, Any]) -> Recipe:
     data = {"name": "guess", "task": task, "output": "out", "source": {"path": path, **source}}
     return make_recipe(data, Path.cwd())
 
 
-def _sample(contents: Contents, path: str) -> dict[str, list[Any]]:
-    """The first cells of each column that are not null."""
-    for _, _, chunk in read_chunks(contents, Request()):
-        if chunk.size:
-            columns = ((name, cells) for name, cells in chunk.columns.items() if name != NAME_COLUMN)
-            return {name: [cell for cell in cells if cell is not None][:_SAMPLE_ROWS] for name, cells in columns}
-    raise RecipeError(f"The source {public_url(path)} has no rows.")
+def _first_chunk(contents: Contents, path: str, encoding: str | None) -> tuple[str, Chunk, tuple[str, ...]]:
+    """Its table's name within the source; and names for its columns, if it has no header."""
+    request = Request(encoding=encoding)
+    first = next(((table, chunk) for _, table, chunk in read_chunks(contents, request) if chunk.size), None)
+    if header := tuple(f"column_{number + 1}" for number in range(request.notes.unnamed_columns)):
+        chunks = read_chunks(contents, Request(encoding=encoding, header=header))
+        first = next(((table, chunk) for _, table, chunk in chunks if chunk.size), None)
+    if first is None:
+        raise RecipeError(f"The source {public_url(path)} has no rows.")
+    return *first, header
 
 
-def _best(sample: dict[str, list[Any]], score: Callable[[str, list[Any]], float], what: str, path: str) -> str:
-    scores = {name: score(name, cells) for name, cells in sample.items() if cells}
+def _sample(chunk: Chunk, nested: bool) -> Sample:
+    """With `nested`, the fields of objects are columns too, and the name of a class stands for its number."""
+
+    def cells(name: str) -> list[Any]:
+        return [cell for cell in chunk.column(name) if cell is not None][:_SAMPLE_ROWS]
+
+    def fields(name: str) -> Iterator[str]:
+        items = (item for cell in map(unpacked, cells(name)) for item in (cell if isinstance(cell, list) else [cell]))
+        objects = (item for item in items if isinstance(item, dict) and not {"bytes", "path"} <= item.keys())
+        return (f"{name}.{field}" for field in dict.fromkeys(field for item in objects for field in item))
+
+    names = [name for name in chunk.columns if name != NAME_COLUMN]
+    if nested:
+        names = [each for name in names if f"{name}.name" not in names for each in (name, *islice(fields(name), 50))]
+    return {name: cells(name) for name in names}
+
+
+def _folder_caption(contents: Contents, warnings: list[str]) -> str:
+    """Pictures without captions may be sorted into a folder for each class."""
+    if any(sidecar for _, sidecar in contents.media):
+        return "caption"
+    parents = {posixpath.dirname(file.name) for file, _ in contents.media}
+    classes = sorted({posixpath.basename(parent) for parent in parents})
+    if "" in classes or len(classes) < 2 or all(map(split_named, classes)):
+        return "caption"
+    warnings.append(
+        f"There are no caption files, so each caption is the name of its file's folder: {some(classes)}. "
+        "captions.template can add words, as in `a photo of a {caption}`."
+    )
+    return FOLDER_COLUMN
+
+
+def _media(path: str, table: str, chunk: Chunk, sample: Sample, warnings: list[str]) -> dict[str, Any]:
+    """The column or template of the media, and their root. Bytes come first, then files that are here, then URLs."""
+    scores = {name: score for name, cells in sample.items() if cells and (score := _media_score(name, cells))}
+    ranked = sorted(scores, key=lambda name: -scores[name])
+    if ranked and any(isinstance(cell, bytes | dict) for cell in sample[ranked[0]]):
+        return {"media": ranked[0]}
+    is_pages = bool(ranked) and all(_VIDEO_PAGE.match(str(cell)) for cell in sample[ranked[0]])
+    folders = [name for name in sample if _name_score(name, _FOLDER_WORDS)]
+    files = [
+        name for name in ranked if not _is_accessory(name) and any(names_media(str(cell)) for cell in sample[name])
+    ][:3]
+    # A column of folders goes first, since the first rows may all be in one of them.
+    ways = [*(f"{{{folder}}}/{{{name}}}" for folder in folders for name in files if name != folder), *ranked[:1]]
+    if not files and (is_pages or not ranked):
+        ids = [name for name in sample if _name_score(name, _KEY_WORDS)]
+        ways += [f"{{{name}}}.{suffix}" for name in ids for suffix in ("mp4", "jpg")]
+    ways += files
+    way, root = _located(path, table, {way: chunk.column(way) for way in ways}, warnings)
+    if way is None:
+        is_here = not is_url(path) and not path.lower().endswith(".zip")
+        best = _best(sample, _media_score, "pictures or videos (paths, URLs or bytes)", path, sample)
+        is_lost = is_here and not any(is_url(str(cell)) or is_absolute(str(cell)) for cell in sample[best])
+        urls = (name for name in files if is_lost and all(is_url(str(cell)) for cell in sample[name]))
+        way = next(urls, best)
+        if is_pages:
+            warnings.append(
+                f"The column {best!r} links to YouTube's pages, which are not files. Download the videos beside the "
+                "table, each named by its id, and run init again."
+            )
+    return {"media": way, "root": root}
+
+
+def _located(
+    path: str, table: str, cells: dict[str, Sequence[Any]], warnings: list[str]
+) -> tuple[str | None, str | None]:
+    """Which of these columns or templates finds files on this disk, and their root if they are not beside the table."""
+    recipe = _recipe(path, "diffusion", {})
+    if is_url(folder := source_folder(recipe)) or is_zipped(recipe):
+        return None, None
+    paths = {}
+    for way, found in cells.items():
+        found = [cell for cell in found if isinstance(cell, str) and not is_url(cell) and not is_absolute(cell)]
+        paths[way] = [cell.strip().replace("\\", "/") for cell in found[:: max(1, len(found) // _PROBES)]]
+    home = Path(folder, table).parent
+    if not (place := find_media(home, paths)):
+        return None, None
+    way, roots = place
+    if roots == [home]:
+        return way, None
+    names = [os.path.relpath(root) for root in roots]
+    if len(names) > 1:
+        warnings.append(f"Several folders have files of the media's names: {some(names)}. Set source.root to one.")
+        return way, None
+    warnings.append(
+        f"The media are not beside the table. Files of their names are in {names[0]}, which is source.root."
+    )
+    return way, str(roots[0]) if os.path.isabs(path) else names[0]
+
+
+def _clips(sample: Sample, caption: str, media: Sequence[Any]) -> dict[str, Any]:
+    """The columns that cut clips from longer videos: two of times, or one that lists a pair for each caption."""
+    if all(isinstance(cell, str) and suffix_of(cell) in PICTURES for cell in media):
+        return {}
+    times = {match[1]: name for name in sample if (match := _TIME.fullmatch(folded(name)))}
+    if len(times) == 2 and all(_is_span([cell, None]) for name in times.values() for cell in sample[name]):
+        return times
+    lists = {name: [unpacked(cell) for cell in cells] for name, cells in sample.items()}
+    lengths = {name: [len(c) if isinstance(c, list) else None for c in cells] for name, cells in lists.items()}
+    for name, cells in lists.items():
+        if cells and _name_score(name, ("timestamp", "timestamps", "time", "times", "span", "spans", "segment")):
+            if all(map(_is_span, cells)):
+                return {"start": f"{name}.0", "end": f"{name}.1"}
+            if all(isinstance(cell, list) and all(map(_is_span, cell)) for cell in cells) and any(lengths[caption]):
+                others = (other for other in lists if lengths[other] == lengths[name] and "." not in other)
+                explode = tuple(dict.fromkeys((name, caption.partition(".")[0], *others)))
+                return {"explode": explode, "start": f"{name}.0", "end": f"{name}.1"}
+    return {}
+
+
+def _is_span(cell: Any) -> bool:
+    try:
+        return isinstance(cell, list) and len(cell) == 2 and {as_span(time, None) for time in cell} != {None}
+    except BadSample:
+        return False
+
+
+def _best(among: Sample, score: Callable[[str, list[Any]], float], what: str, path: str, sample: Sample) -> str:
+    scores = {name: score(name, cells) for name, cells in among.items() if cells}
     if not any(scores.values()):
         raise RecipeError(
             f"No column of {public_url(path)} looks like {what}. Its columns are: {', '.join(map(repr, sample))}. "
@@ -92,7 +261,7 @@ def _best(sample: dict[str, list[Any]], score: Callable[[str, list[Any]], float]
 
 def _name_score(name: str, words: Sequence[str]) -> float:
     """Above 1 if the name is one of the words, above 0 if it has one as a part."""
-    parts = folded(name).split("_")
+    parts = re.split(r"[_.]", folded(name))
     ranks = [1 - place / len(words) for place, word in enumerate(words) if word in parts]
     return max(ranks) + (len(parts) == 1) if ranks else 0
 
@@ -107,18 +276,23 @@ def _media_likeness(cell: Any) -> float:
     return 1 if names_media(media) else 0.6 if is_url(media) else 0
 
 
+def _is_accessory(name: str) -> bool:
+    return _name_score(name, ("thumbnail", "thumb", "mask", "hint", "page", "conditioning")) > 0
+
+
 def _media_score(name: str, cells: list[Any]) -> float:
-    named = _name_score(name, _MEDIA_WORDS)
-    if {"thumbnail", "thumb", "mask", "hint", "page"} & set(folded(name).split("_")):
-        named = -1
+    named = -1 if _is_accessory(name) else _name_score(name, _MEDIA_WORDS)
     content = sum(map(_media_likeness, cells)) / len(cells)
     return 2 + 4 * content + named if content > 0.3 else named if named > 1 else 0
 
 
 def _caption_score(name: str, cells: list[Any]) -> float:
-    if any(isinstance(cell, bytes | dict) for cell in cells) or sum(map(_media_likeness, cells)) > len(cells) / 2:
+    if any(isinstance(cell, bytes) for cell in cells) or sum(map(_media_likeness, cells)) > len(cells) / 2:
         return 0
-    texts = [text for cell in cells for text in as_captions(cell)]
+    try:
+        texts = [text for cell in cells for text in as_captions(cell)]
+    except BadSample:
+        return 0
     words = sum(len(text.split()) for text in texts) / max(1, len(texts))
     named = _name_score(name, _CAPTION_WORDS)
     # `caption_id` and `text_length` are not captions, while a `caption` may be a number.
@@ -132,19 +306,3 @@ def _caption_score(name: str, cells: list[Any]) -> float:
 def _is_aesthetic_score(name: str, cells: list[Any]) -> bool:
     named = "aesthetic" in folded(name) or folded(name) == "aes"
     return named and any(as_number(cell) is not None for cell in cells)
-
-
-def _count_and_key(contents: Contents, candidates: list[str]) -> tuple[int, str | None]:
-    """The number of rows, and the first candidate that is unique and never empty."""
-    # Eight bytes a row. Two keys with one hash only cost a candidate.
-    hashes = {name: array("q") for name in candidates}
-    rows = 0
-    for _, _, chunk in read_chunks(contents, Request(tuple(candidates), everything=False)):
-        rows += chunk.size
-        for name in list(hashes):
-            keys = [as_key(cell) for row, cell in enumerate(chunk.column(name)) if row not in chunk.faults]
-            if None in keys or len(set(keys)) < len(keys):
-                del hashes[name]
-            else:
-                hashes[name].extend(map(hash, keys))
-    return rows, next((name for name, seen in hashes.items() if len(np.unique(seen)) == len(seen)), None)

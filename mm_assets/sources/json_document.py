@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
+from mm_assets.sources.annotations import joined, may_be_joined
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, SizedRecord, record_chunks
 from mm_assets.sources.conversations import TURN_COLUMNS
 from mm_assets.sources.json_scanner import Scanner, TooLong
@@ -19,7 +20,8 @@ _NOT_A_RECORD = BadSample("unreadable", "The row is not a JSON object.")
 
 
 def read_json(stream: BinaryIO, label: str, request: Request) -> Iterator[Chunk]:
-    return record_chunks(json_records(text_blocks(stream, label, request.encoding), label, request), request)
+    blocks = text_blocks(stream, label, request.encoding, request.notes)
+    return record_chunks(json_records(blocks, label, request), request)
 
 
 def json_records(blocks: Iterator[str], label: str, request: Request) -> Iterator[SizedRecord]:
@@ -51,7 +53,7 @@ def _checked(items: Iterator[tuple[Any, int]], label: str) -> Iterator[SizedReco
 
 def _long_object(scanner: Scanner, label: str, request: Request) -> Iterator[SizedRecord]:
     members: dict[str, Any] = {}
-    streamed = None
+    streamed: list[str] = []
     scanner.expect("{")
     while not scanner.take("}"):
         name = str(scanner.value()[0])
@@ -60,30 +62,43 @@ def _long_object(scanner: Scanner, label: str, request: Request) -> Iterator[Siz
             members[name] = scanner.value()[0]
         elif scanner.peek() != "{":
             members[name] = [item for item, _ in scanner.items()]
-        elif streamed is None:
-            streamed = name
-            yield from _checked(scanner.items(), label)
         else:
-            raise _no_table(label, f"several lists of records ({streamed}, {name})")
+            items = scanner.items()
+            items = chain([first := next(items)], items)
+            if may_be_joined(name, first[0]):
+                members[name] = [item for item, _ in items]
+            else:
+                streamed.append(name)
+                yield from _checked(items, label)
+        is_list = name in streamed or _holds_records(members[name])
+        if (
+            is_list
+            and streamed
+            and len(lists := streamed + [held for held in members if _holds_records(members[held])]) > 1
+        ):
+            raise _no_table(label, f"several lists of records ({', '.join(lists)})")
         scanner.take(",")
-    if streamed is None:
+    if not streamed:
         yield from [(members, WHOLE_CHARACTERS)] if scanner.peek() else _unwrapped(members, label, request)
 
 
 def _unwrapped(document: dict[str, Any], label: str, request: Request) -> Iterator[SizedRecord]:
-    return ((row if isinstance(row, dict) else _NOT_A_RECORD, 0) for row in _rows(document, label, request))
+    rows = _rows(document, label, request)
+    return ((row if isinstance(row, dict | BadSample) else _NOT_A_RECORD, 0) for row in rows)
 
 
 def _rows(document: dict[str, Any], label: str, request: Request) -> list[Any]:
     """The rows of a file that is one object."""
     values = list(document.values())
     scalars = [name for name, value in document.items() if not isinstance(value, dict | list)]
-    lists = [name for name, value in document.items() if isinstance(value, list) and _holds_records(value)]
+    lists = [name for name, value in document.items() if _holds_records(value)]
     if not document or values == [[]]:
         return []
     turns = next((document[name] for name in TURN_COLUMNS if name in document), None)
     if isinstance(turns, list) and not any(isinstance(turn, dict) and "conversations" in turn for turn in turns):
         return [document]
+    if rows := joined(document, label):
+        return rows
     if all(map(names_media, document)):
         return [
             {"media": name, **(row if isinstance(row, dict) else {"caption": row})} for name, row in document.items()
@@ -107,7 +122,7 @@ def _rows(document: dict[str, Any], label: str, request: Request) -> list[Any]:
         if any(map(request.expects, document)) or all(name.isdigit() for name in values[0]):
             labels = dict.fromkeys(chain.from_iterable(values))
             return [{name: column.get(row) for name, column in document.items()} for row in labels]
-        if len(values) == 1 and any(isinstance(item, list) and _holds_records(item) for item in values[0].values()):
+        if len(values) == 1 and any(map(_holds_records, values[0].values())):
             return _rows(values[0], label, request)
         # pandas numbers its rows, and a position is no name: it changes when a row is added.
         numbered = list(document) == [str(number) for number in range(len(document))]
@@ -115,8 +130,8 @@ def _rows(document: dict[str, Any], label: str, request: Request) -> list[Any]:
     raise _no_table(label, f"an object with the keys {', '.join(list(document)[:10])}")
 
 
-def _holds_records(items: list[Any]) -> bool:
-    return bool(items) and isinstance(items[0], dict)
+def _holds_records(items: Any) -> bool:
+    return isinstance(items, list) and bool(items) and isinstance(items[0], dict)
 
 
 def _no_table(label: str, found: str) -> RecipeError:

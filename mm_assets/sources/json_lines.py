@@ -14,7 +14,7 @@ from mm_assets.sources.text import line_blocks, text_blocks
 
 
 def read_json_lines(stream: BinaryIO, label: str, request: Request) -> Iterator[Chunk]:
-    blocks = text_blocks(stream, label, request.encoding)
+    blocks = text_blocks(stream, label, request.encoding, request.notes)
     head = next(blocks, "")
     blocks = chain([head], blocks)
     # A list, or indented records, saved under this name.

@@ -36,20 +36,21 @@ def media_names(row: SourceRow) -> list[str]:
     ]
 
 
-def naming(row: SourceRow, media: Sequence[str]) -> Naming:
+def naming(row: SourceRow, media: Sequence[str], groups_by_media: bool = False) -> Naming:
     """`media` are the row's `media_names`. A default key that turns out to repeat becomes a `repeated_key`."""
     file = media[0] if media else ""
+    group = file if groups_by_media else row.group
     if row.key is not None:
         key = public_url(row.key)
     elif row.conversation is not None:
         key = fingerprint(media, row.conversation)
-        return Naming(key, file or key)
+        return Naming(key, group or file or key)
     elif row.fault and row.fault.reason == "bad_conversation":
         # It has no turns to be named by, and its picture may be another row's too.
         key = ""
     else:
         key = row.name or file
-    return Naming(key, key)
+    return Naming(key, group or key)
 
 
 def repeated_key(key: str, texts: Sequence[str], span: Sequence[float | None] | None, hints: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ from urllib.parse import quote, urljoin
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.model import Recipe
 from mm_assets.sources.archives import Archive, is_archive
-from mm_assets.sources.files import file_signature, find_files, is_http, located, source_folder
+from mm_assets.sources.files import file_signature, find_files, is_http, is_zipped, located, source_folder
 from mm_assets.sources.hub import HubFile, download_url, hub_headers
 from mm_assets.sources.local_files import LocalFolder, is_absolute, read_local
 from mm_assets.sources.stores import list_stamps, names_in_subfolders, object_stamp, open_store, read_object
@@ -42,7 +42,7 @@ class Locator:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._by_base_name = not recipe.has_captions
-        root = recipe.source.root
+        root = recipe.source.root or (recipe.source.path if is_zipped(recipe) else None)
         self._root = located(recipe, root) if root else source_folder(recipe)
         self._archived = root is not None and is_archive(root) and not os.path.isdir(self._root)
         self._folder = None
@@ -98,7 +98,7 @@ class Locator:
         if self._archived and not _is_url(typed):
             if member := self._archive.find(typed, self._by_base_name):
                 return partial(self._archive.read, member, typed, most)
-            return lambda: BadSample("missing", f"There is no file {typed[:200]!r} in the archive of source.root.")
+            return lambda: BadSample("missing", f"There is no file {typed[:200]!r} in the archive.")
         place = self._remote(typed)
         if isinstance(place, _Object) and place.url[:5].lower() == "hf://":
             return self._hub_file(place)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from mm_assets.errors import RecipeError
-from mm_assets.sources.chunks import CHUNK_BYTES, CHUNK_ROWS, NAME_COLUMN, Chunk, Request
+from mm_assets.sources.arrow import ArrowChunks
+from mm_assets.sources.chunks import CHUNK_BYTES, CHUNK_ROWS, Chunk, Request
 
 # The stored size says little about cells that repeat, so binary columns also have a cap in rows.
 _BINARY_ROWS = 256
@@ -19,15 +20,14 @@ def read_parquet(stream: BinaryIO, label: str, request: Request) -> Iterator[Chu
 
     try:
         file = pq.ParquetFile(stream, buffer_size=1024**2, pre_buffer=False)
-        header = file.schema_arrow.names
-        wanted = [name for name in header if name == NAME_COLUMN or request.wants(name)]
-        yield Chunk(0, header, {})
+        chunks = ArrowChunks(file.schema_arrow, request)
+        chunks.fit(file.metadata.num_rows)
+        wanted = chunks.wanted
+        yield Chunk(0, chunks.header, {}, glimpse=_glimpse(file))
         for group in range(file.num_row_groups):
             rows, step = _batch_rows(file, group, wanted)
             batches = file.iter_batches(step, row_groups=[group], columns=wanted, use_threads=False)
-            for batch in batches if step == rows else _joined(batches, rows):
-                cells = zip(batch.schema.names, map(_cells, batch.columns), strict=True)
-                yield Chunk(batch.num_rows, header, dict(cells))
+            yield from map(chunks.of, batches if step == rows else _joined(batches, rows))
     except MemoryError:
         raise
     except (pa.ArrowException, UnicodeDecodeError) as error:
@@ -67,13 +67,16 @@ def _joined(batches: Iterator[Any], rows: int) -> Iterator[Any]:
         yield pa.Table.from_batches(held)
 
 
-def _cells(column: Any) -> list[Any]:
-    import pyarrow as pa
-
-    # pyarrow imports pandas to convert nanoseconds and time zones.
-    if pa.types.is_duration(column.type):
-        column = column.cast(pa.duration("us"), safe=False)
-    elif pa.types.is_temporal(column.type):
-        column = column.cast(pa.string())
-    cells: list[Any] = column.to_pylist()
-    return cells
+def _glimpse(file: Any) -> list[dict[str, Any]]:
+    """A made-up row that tells what each column holds, from the file's footer alone."""
+    row: dict[str, Any] = {}
+    names = file.schema_arrow.names
+    for number in range(file.metadata.num_columns if file.num_row_groups else 0):
+        leaf, statistics = file.schema.column(number), file.metadata.row_group(0).column(number).statistics
+        name = next((name for name in names if f"{leaf.path}.".startswith(f"{name}.")), leaf.path)
+        if leaf.physical_type == "BYTE_ARRAY" and name not in row and (statistics is None or statistics.num_values):
+            if leaf.logical_type.type == "NONE":
+                row[name] = {"bytes": name, "path": None} if leaf.name == "bytes" else name.encode()
+            elif statistics is not None and statistics.has_min_max:
+                row[name] = statistics.max_raw.decode(errors="replace")
+    return [row]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import hashlib
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,19 @@ from typing import Any
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.code import find_code
 from mm_assets.recipe.hooks import hook_file
-from mm_assets.recipe.model import Recipe
+from mm_assets.recipe.model import Recipe, Source
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
-from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, folded
+from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request
 from mm_assets.sources.columns import with_decimal_point
-from mm_assets.sources.conversations import TURN_COLUMNS, names_turns, parse_conversation
+from mm_assets.sources.conversations import MEDIA_COLUMNS, TURN_COLUMNS, names_turns, parse_conversation
+from mm_assets.sources.exploding import exploded
 from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
 from mm_assets.sources.local_files import is_absolute
+from mm_assets.sources.lookups import fields_of, folded, parents_of
+from mm_assets.sources.notes import Notes
+from mm_assets.sources.splits import BY_PATHS, split_named, split_of_paths
+from mm_assets.sources.unused import unused_media
 from mm_assets.urls import is_url, public_url, without_secrets
 
 
@@ -34,53 +40,61 @@ class SourceRow:
     span: tuple[float, float | None] | None = None
     conversation: dict[str, Any] | None = None
     fault: BadSample | None = None
+    table: str = ""  # its file within the source, and its sheet
+    split: str | None = None  # by source.split
+    group: str | None = None  # the cell of source.group
+
+    def split_by_paths(self) -> str | None:
+        return split_of_paths(
+            self.table, next((cell for cell in self.media[:1] if isinstance(cell, str)), self.name or "")
+        )
 
 
-@dataclass
-class TransformTally:
-    """What `source.transform` did with the chunks that have been read so far."""
-
-    given: int = 0
-    returned: int = 0
-    digest: str = ""
-    """SHA-256 of its code as it ran."""
-
-
-def read_rows(recipe: Recipe, tally: TransformTally | None = None) -> Iterator[list[SourceRow]]:
+def read_rows(recipe: Recipe, notes: Notes | None = None) -> Iterator[list[SourceRow]]:
     """The rows in order, a chunk at a time.
 
     JSON rows and tar samples each name their own columns, so for them a missing column is known only at the end.
     A source of one chunk is checked before its rows are given. So is one with a `limit`, whose reader stops early;
     its rows past that limit may be left out.
     """
-    source, tally = recipe.source, tally or TransformTally()
+    source, notes = recipe.source, notes or Notes()
     needed = _needed_columns(recipe)
     everything = bool(source.transform) or not recipe.has_captions
-    request = Request((*needed, *recipe.columns), everything, source.encoding, source.delimiter)
+    # The captions' columns are read where they are there, also if the template has no place for them.
+    optional = (*recipe.columns, *(source.caption_columns if recipe.has_captions else ()))
+    reading = source.encoding, source.delimiter, source.header
+    request = Request(tuple(needed), everything, *reading, optional, notes)
     transform = None
     if source.transform:
         from mm_assets.sources.transform import Transform
 
         code = find_code(source.transform, recipe.folder)
-        transform, tally.digest = Transform(code), code.sha256
+        transform, notes.digest = Transform(code), code.sha256
     after = ", after source.transform," if transform else ""
     seen: dict[str, None] = {}
-    count, first_fault = 0, None
+    count, first_fault, before = 0, None, ""
     unchecked: list[SourceRow] = []
-    for label, subfolder, chunk in read_chunks(find_contents(recipe), request):
+    for label, table, chunk in read_chunks(find_contents(recipe), request):
         first_fault = first_fault or next(iter(chunk.faults.values()), None)
         damaged = []
+        if not transform and (not count or table != before):
+            _warn_of_unused(chunk, recipe, request)
+        before, sheet = table, chunk.sheet
         if transform:
             damaged = [SourceRow(None, None, [], [], {}, fault=fault) for fault in chunk.faults.values()]
-            tally.given += chunk.size - len(damaged)
+            notes.given += chunk.size - len(damaged)
             chunk = transform(chunk)
-            tally.returned += chunk.size
+            notes.returned += chunk.size
         if chunk.fixed:
-            _check_columns(needed, chunk.header, label + after)
+            _check_columns(needed, chunk.header, label + after, notes, is_whole=False)
+        chunk = exploded(chunk, source.explode) if source.explode else chunk
         seen |= dict.fromkeys(chunk.header)
-        rows = _rows(chunk, recipe, label) + damaged
-        if subfolder and source.root is None:
+        seen |= {name: None for name in _missing(needed, list(seen)) if any(c is not None for c in chunk.column(name))}
+        rows = _rows(chunk, recipe, label)
+        if (subfolder := posixpath.dirname(table)) and source.root is None:
             _move_into(subfolder, rows)
+        _fill_splits(rows, chunk, source, f"{sheet}/{table}" if sheet else table)
+        rows += damaged
         count += len(rows)
         if not chunk.fixed and (count == len(rows) or (source.limit and _missing(needed, list(seen)))):
             if len(unchecked) < (source.limit or 1):
@@ -93,7 +107,7 @@ def read_rows(recipe: Recipe, tally: TransformTally | None = None) -> Iterator[l
         raise RecipeError(f"{label}{after} has no rows. Check source.path.")
     if first_fault and not seen:
         raise RecipeError(f"{label} has no row that can be read. {first_fault.detail}")
-    _check_columns(needed, list(seen), label + after)
+    _check_columns(needed, list(seen), label + after, notes)
     if unchecked:
         yield unchecked
 
@@ -120,16 +134,20 @@ def source_signature(recipe: Recipe) -> str:
 def _needed_columns(recipe: Recipe) -> dict[str, str]:
     """Each column that must be there, with the recipe key that names it. One that the recipe makes need not be."""
     source = recipe.source
-    named: dict[str, Sequence[str | None]] = {"source.media": [source.media], "source.caption": source.caption_columns}
+    named: dict[str, Sequence[str | None]] = {"source.media": [source.media]}
+    named |= {"source.caption": source.caption_columns if recipe.captions.uses_caption else ()}
     if not recipe.has_captions:
         named = {"task: conversation": TURN_COLUMNS[:1], "source.media": [_conversation_media(recipe)]}
     named |= {f"source.{key}": [getattr(source, key)] for key in ("key", "hint", "start", "end")}
+    named |= {"source.split": [None if source.split == BY_PATHS else source.split], "source.explode": source.explode}
+    named |= {"source.group": [None if source.groups_by_media else source.group]}
     named |= {"source.keep": source.keep, "filters.columns": list(recipe.filters.columns)}
     named |= {"captions.template": recipe.captions.template_columns}
     named |= {f"columns.{name}.needs": column.needs for name, column in recipe.columns.items()}
     needed: dict[str, str] = {}
     for key, names in named.items():
-        needed |= {name: key for name in names if name and name not in needed and name not in recipe.columns}
+        fields = (field for name in names if name for field in fields_of(name))
+        needed |= {name: key for name in fields if name not in needed and name not in recipe.columns}
     return needed
 
 
@@ -143,14 +161,47 @@ def _missing(needed: dict[str, str], header: Sequence[str]) -> list[str]:
     return [name for name in needed if not (names_turns(found) if name == TURN_COLUMNS[0] else folded(name) in found)]
 
 
-def _check_columns(needed: dict[str, str], header: Sequence[str], label: str) -> None:
-    problems = []
+def _check_columns(
+    needed: dict[str, str], header: Sequence[str], label: str, notes: Notes, is_whole: bool = True
+) -> None:
+    """Unless the header `is_whole`, a later row may have what a dotted name leads to."""
+    problems, found = [], set(map(folded, header))
     for name in _missing(needed, header):
+        if not is_whole and found.intersection(map(folded, parents_of(name))):
+            continue
         near = difflib.get_close_matches(name, header, n=1)
         problems.append(f"no column {name!r} for {needed[name]}" + (f" (did you mean {near[0]!r}?)" if near else ""))
     if problems:
         names = ", ".join(repr(without_secrets(name)[:60]) for name in header[:50]) or "none"
-        raise RecipeError(f"{label} has {', and '.join(problems)}. Its columns are: {names}.")
+        fix = " If the table has no header, name its columns in source.header." if notes.unnamed_columns else ""
+        if "source.split" in (needed[name] for name in _missing(needed, header)):
+            fix += f" For splits that are folders or files, set source.split to `{BY_PATHS}`."
+        raise RecipeError(f"{label} has {', and '.join(problems)}. Its columns are: {names}.{fix}")
+
+
+def _warn_of_unused(chunk: Chunk, recipe: Recipe, request: Request) -> None:
+    others = {*map(folded, recipe.source.ignore), *(() if recipe.has_captions else (*TURN_COLUMNS, *MEDIA_COLUMNS))}
+    urls = not recipe.has_captions
+    for name in unused_media(chunk.glimpse, lambda name: request.expects(name) or folded(name) in others, urls):
+        request.notes.warn(
+            f"unused {name}",
+            f"The column {name[:60]!r} looks like media, and is not used. Name it in source.media or source.hint, "
+            "or list it in source.ignore.",
+        )
+
+
+def _fill_splits(rows: list[SourceRow], chunk: Chunk, source: Source, table: str) -> None:
+    for row in rows:
+        row.table = table
+    if source.group and not source.groups_by_media:
+        for row, cell in zip(rows, chunk.column(source.group), strict=True):
+            row.group = as_key(cell)
+    for row, cell in zip(rows, chunk.column(source.split), strict=True) if source.split else ():
+        text = as_key(cell) or ""
+        row.split = row.split_by_paths() if source.split == BY_PATHS else split_named(text)
+        if row.split is None and not row.fault:
+            what = "The row's path has" if source.split == BY_PATHS else f"The row's split, {text[:40]!r}, is"
+            row.fault = BadSample("unreadable", f"{what} none of train, restval, val, validation, dev and test.")
 
 
 def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:
@@ -184,7 +235,14 @@ def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:
         return rows
     for name in source.caption_columns:
         for row, cell in cells(name):
-            row.texts += [cell] if type(cell) is str else as_captions(cell)
+            try:
+                row.texts += [cell] if type(cell) is str and "[" not in cell else as_captions(cell, name)
+            except BadSample as fault:
+                row.fault = row.fault or fault.with_traceback(None)
+    if (template := recipe.captions.template) and not recipe.captions.uses_caption and not recipe.made_captions:
+        for row in rows:
+            # The template will take the place of whatever stands here.
+            row.texts = row.texts if any(map(str.strip, row.texts)) else [template]
     for name in filter(None, (source.media, source.hint)):
         for row, cell in cells(name):
             try:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import tarfile
 from collections.abc import Iterator
-from itertools import groupby
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from mm_assets.errors import BadSample, RecipeError
@@ -12,7 +14,7 @@ from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request, SizedRecord, r
 from mm_assets.sources.conversations import with_members
 from mm_assets.sources.json_scanner import decode
 from mm_assets.sources.suffixes import MEDIA, PICTURES, VIDEOS, suffix_of
-from mm_assets.sources.text import well_formed, whole_text
+from mm_assets.sources.text import NotText, well_formed, whole_text
 
 _TEXTS = ("txt", "text", "caption", "cls")
 
@@ -30,55 +32,114 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def tar_members(stream: BinaryIO, label: str) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile]]:
+@contextmanager
+def _opened(stream: BinaryIO, label: str) -> Iterator[tarfile.TarFile]:
     try:
         with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
-            for member in archive:
-                yield member, archive
+            yield archive
     except tarfile.TarError as error:
-        raise _damaged(label, error) from None
+        raise RecipeError(f"{label} is cut short or is no tar ({error}). Copy or write it again.") from None
+
+
+def tar_members(stream: BinaryIO, label: str) -> list[tarfile.TarInfo]:
+    with _opened(stream, label) as archive:
+        return archive.getmembers()
 
 
 def read_tar(stream: BinaryIO, label: str, request: Request) -> Iterator[Chunk]:
     return record_chunks(_samples(stream, label, request), request)
 
 
-def _damaged(label: str, error: Exception) -> RecipeError:
-    return RecipeError(f"{label} is cut short or is no tar ({error}). Copy or write it again.")
-
-
-def _files(stream: BinaryIO, label: str) -> Iterator[tuple[str, str, bytes]]:
-    for member, archive in tar_members(stream, label):
-        folder, slash, base = well_formed(member.name).removeprefix("./").rpartition("/")
-        stem, _, suffix = base.partition(".")
-        try:
-            if stem and suffix and (member.isfile() or member.islnk()) and (content := archive.extractfile(member)):
-                yield folder + slash + stem, suffix.lstrip(".").lower(), content.read()
-        except (tarfile.TarError, KeyError) as error:
-            raise _damaged(label, error) from None
+@dataclass
+class _Sample:
+    name: str
+    members: dict[str, tarfile.TarInfo] = field(default_factory=dict)
+    """By suffix."""
+    contents: dict[str, bytes] = field(default_factory=dict)
+    is_apart: bool = False
 
 
 def _samples(stream: BinaryIO, label: str, request: Request) -> Iterator[SizedRecord]:
-    for name, group in groupby(_files(stream, label), key=lambda file: file[0]):
-        members = {suffix: data for _, suffix, data in group}
-        yield _record(name, members, request), sum(map(len, members.values()))
+    # A tar of a folder has its files in any order. Only on a local disk is it cheap to go back for one.
+    can_go_back = isinstance(stream, io.BufferedReader)
+    seen: dict[str, _Sample] = {}
+    waiting: list[_Sample] = []
+    with _opened(stream, label) as archive:
+        for member in archive:
+            folder, slash, base = well_formed(member.name).removeprefix("./").rpartition("/")
+            stem, _, suffix = base.partition(".")
+            if not (stem and suffix and (member.isfile() or member.islnk())):
+                continue
+            name, suffix = folder + slash + stem, suffix.lstrip(".").lower()
+            if not waiting or waiting[-1].name != name or suffix in waiting[-1].members:
+                if not can_go_back:
+                    yield from (_read(archive, sample, label, request) for sample in _gathered(waiting, seen, False))
+                    waiting.clear()
+                waiting.append(_Sample(name))
+            waiting[-1].members[suffix] = member
+            if not can_go_back:
+                waiting[-1].contents[suffix] = _content(archive, member)
+        yield from (_read(archive, sample, label, request) for sample in _gathered(waiting, seen, can_go_back))
+
+
+def _gathered(runs: list[_Sample], seen: dict[str, _Sample], can_join: bool) -> list[_Sample]:
+    """A run of members that has none of the suffixes of the last sample of its name is the rest of that sample."""
+    samples = []
+    for run in runs:
+        earlier = seen.get(run.name)
+        run.is_apart = bool(earlier and earlier.members.keys().isdisjoint(run.members))
+        if earlier and run.is_apart and can_join:
+            earlier.members |= run.members
+        else:
+            seen[run.name] = run
+            samples.append(run)
+    return samples
+
+
+def _content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    try:
+        content = archive.extractfile(member)
+    except KeyError as error:
+        raise tarfile.ReadError(str(error)) from None
+    return content.read() if content else b""
+
+
+def _read(archive: tarfile.TarFile, sample: _Sample, label: str, request: Request) -> SizedRecord:
+    members = sample.contents or {suffix: _content(archive, member) for suffix, member in sample.members.items()}
+    sample.contents, size = {}, sum(map(len, members.values()))
+    if sample.is_apart:
+        problem = (
+            f"The members of {sample.name[:200]!r} are not adjacent in {label}. Unpack it and name the folder, "
+            "or write it again with `tar --sort=name`."
+        )
+        request.notes.warn("adjacent", problem)
+        return BadSample("unreadable", problem), size
+    try:
+        return _record(sample.name, members, request), size
+    except NotText as error:
+        return BadSample("unreadable", str(error)), size
 
 
 def _record(name: str, members: dict[str, bytes], request: Request) -> dict[str, Any] | BadSample:
     record: dict[str, Any] = {}
     if "json" in members:
         try:
-            fields = decode((whole_text(members.pop("json")) or "").strip())[0]
+            fields = decode(whole_text(members.pop("json"), f"{name}.json", None, request.notes).strip())[0]
         except (ValueError, RecursionError):
             return BadSample("unreadable", f"The member {name}.json is not valid JSON.")
         record = fields if isinstance(fields, dict) else {"json": fields}
-    for suffix, data in members.items():
-        record[suffix] = whole_text(data, request.encoding) if suffix_of(f".{suffix}") in _TEXTS else data
+    texts = [suffix for suffix in members if suffix_of(f".{suffix}") in _TEXTS]
+    record |= members
+    record |= {
+        suffix: whole_text(members[suffix], f"{name}.{suffix}", request.encoding, request.notes) for suffix in texts
+    }
     if "txt" in members:
         record["caption"] = record["txt"]
     media = [suffix for suffix in members if suffix_of(f".{suffix}") in MEDIA]
     by_kind = ({name: members[name] for name in media if suffix_of(f".{name}") in kind} for kind in (PICTURES, VIDEOS))
     record = with_members(record, *by_kind)
+    if not media and texts and len(others := members.keys() - texts) == 1:
+        media = list(others)
     if media:
         # A member that the recipe names is its hint; a picture beside a video is its thumbnail.
         first = min(media, key=lambda suffix: (request.expects(suffix), suffix not in VIDEOS, "." in suffix))

@@ -1,4 +1,4 @@
-"""Bytes to text, in whichever encoding a spreadsheet or an editor saved them."""
+"""Bytes to text, and text to lines."""
 
 from __future__ import annotations
 
@@ -9,52 +9,62 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from mm_assets.errors import RecipeError
+from mm_assets.sources.notes import Notes
 
 BLOCK_BYTES = 1024**2
+MAX_GUESSED_BYTES = 256 * 1024**2
 MAX_RECORD_CHARACTERS = 256 * 1024**2
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-# Western words have an accent here and there. Whole words of high bytes are Cyrillic, Greek or East Asian.
-_OTHER_SCRIPT = re.compile(rb"[\xc0-\xff][\x80-\xff]{2}[\xc0-\xff]")
-_STRAY_BYTES = "mm_assets.stray_bytes"
+_NOT_ASCII = re.compile(r"[^\x00-\x7f][^\r\n]{0,30}")
 
 
-def _stray_bytes(error: UnicodeError) -> tuple[str, int]:
-    """A Windows-1252 row pasted into a UTF-8 file."""
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+class NotText(RecipeError):
+    """The bytes are not text in their encoding."""
 
 
-codecs.register_error(_STRAY_BYTES, _stray_bytes)
-
-
-def text_blocks(stream: BinaryIO, label: str, encoding: str | None = None) -> Iterator[str]:
-    """The text, a block at a time. The encoding is settled at the first block that is not ASCII, however late."""
-    decoder = None
-    first = True
+def text_blocks(stream: BinaryIO, label: str, encoding: str | None, notes: Notes) -> Iterator[str]:
+    """The text, a block at a time. A guess needs the whole file, so one that is too large to hold has to be UTF-8."""
+    if not encoding and len(data := stream.read(MAX_GUESSED_BYTES + 1)) > MAX_GUESSED_BYTES:
+        encoding, data = "utf-8", b""
+        stream.seek(0)
     try:
-        while block := stream.read(BLOCK_BYTES):
-            if first and (declared := encoding or _marked(block)):
-                decoder = _decoder(declared)
-            if decoder is None and not block.isascii():
-                block += stream.read(BLOCK_BYTES // 16)
-                decoder = _detect(block)
-            text = decoder.decode(block) if decoder else block.decode("ascii")
-            yield text.lstrip("\ufeff") if first else text
-            first = False
-        if decoder:
-            yield decoder.decode(b"", final=True)
-    except UnicodeError:
-        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
-        raise RecipeError(
-            f"{label} is not text in {tried}. Save it as UTF-8, or set source.encoding (such as cp1251 or shift_jis)."
+        if encoding:
+            notes.encodings.add(encoding)
+            blocks = codecs.iterdecode(iter(lambda: stream.read(BLOCK_BYTES), b""), encoding)
+        else:
+            text = _guessed(data, label, notes)
+            blocks = (text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES))
+        first = next(blocks, "")
+        if "\0" in first[:2]:
+            raise UnicodeError
+        yield first.lstrip("\ufeff")
+        yield from blocks
+    except UnicodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end] if isinstance(error, UnicodeDecodeError) else b""
+        raise NotText(
+            f"{label} is not text in {encoding or 'an encoding that can be told from the file'}"
+            f"{f', at {near!r}' if near else ''}. Save it as UTF-8, "
+            "or set source.encoding to the one that it has, such as cp1252, shift_jis or utf-16-le."
         ) from None
+
+
+def _guessed(data: bytes, label: str, notes: Notes) -> str:
+    import ftfy
+
+    text, encoding = ftfy.guess_bytes(data)
+    notes.encodings.add(encoding)
+    if not encoding.startswith("utf") and (found := _NOT_ASCII.search(text)):
+        example = text[max(found.start() - 20, 0) : found.start()].rpartition("\n")[2] + found[0]
+        notes.warn(
+            "encoding",
+            f"{label} is not Unicode, and was read as {encoding.removeprefix('sloppy-')}: {example!r}. "
+            "Set source.encoding: to that if the text is right, or else to the files' own, such as shift_jis or gbk.",
+        )
+    return well_formed(text) if encoding == "utf-8-variants" else text
+
+
+def whole_text(data: bytes, label: str, encoding: str | None, notes: Notes) -> str:
+    return "".join(text_blocks(io.BytesIO(data), label, encoding, notes))
 
 
 def line_blocks(blocks: Iterator[str], label: str) -> Iterator[list[str]]:
@@ -72,43 +82,6 @@ def line_blocks(blocks: Iterator[str], label: str) -> Iterator[list[str]]:
         yield io.StringIO(rest, newline="").readlines()
 
 
-def whole_text(data: bytes, encoding: str | None = None) -> str | None:
-    """A small file's text, or None if its encoding is unknown."""
-    try:
-        return "".join(text_blocks(io.BytesIO(data), "", encoding))
-    except RecipeError:
-        return None
-
-
 def well_formed(text: str) -> str:
     """`text` with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _marked(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0:400:2].count(0), head[1:400:2].count(0)
-    if max(even, odd) > min(len(head), 400) // 5:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    try:
-        "".encode(encoding)
-    except LookupError:
-        raise RecipeError(f"source.encoding {encoding!r} is no encoding; use a name such as utf-8 or cp1252.") from None
-    return codecs.getincrementaldecoder(encoding)()
-
-
-def _detect(block: bytes) -> codecs.IncrementalDecoder:
-    trial = codecs.getincrementaldecoder("utf-8")("replace").decode(block)
-    invalid = trial.count("\ufffd") - block.count("\ufffd".encode())
-    valid = len(trial) - len(trial.encode("ascii", "ignore")) - invalid
-    if valid >= invalid:
-        return codecs.getincrementaldecoder("utf-8")(_STRAY_BYTES)
-    if _OTHER_SCRIPT.search(block):
-        raise UnicodeError
-    return codecs.getincrementaldecoder("cp1252")()

@@ -14,8 +14,8 @@ from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.recipe import Recipe
 from mm_assets.recipe.columns import in_order
 from mm_assets.shards.names import taken_names
-from mm_assets.sources.chunks import folded
 from mm_assets.sources.conversations import MEDIA_COLUMNS, TURN_COLUMNS
+from mm_assets.sources.lookups import folded
 from mm_assets.stages.captions import Captions
 from mm_assets.stages.column import MadeColumn
 from mm_assets.stages.conditions import condition_stages

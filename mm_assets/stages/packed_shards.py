@@ -16,6 +16,7 @@ from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
 from mm_assets.report.gallery import stored_pictures
 from mm_assets.report.previews import small_thumbnails
+from mm_assets.shards.columns import score_column
 from mm_assets.shards.sample import Sample
 from mm_assets.shards.tar import sample_files
 from mm_assets.shards.writing import count_samples, write_shard
@@ -48,7 +49,10 @@ class PackedShards(Stage):
 
     def settings(self, plan: Plan) -> object:
         task = self.recipe.task
-        return _VERSION, task, task == "diffusion" and self.recipe.layout, plan.column_types, plan.several_captions
+        layout, score = task == "diffusion" and self.recipe.layout, score_column(plan.column_types)
+        # The first release wrote a score of 0.0 where its column is spelled in another way.
+        respelled = [score] if layout and score not in (None, "aesthetic_score") else []
+        return _VERSION, task, layout, plan.column_types, plan.several_captions, *respelled
 
     def run(self, run: ShardRun) -> Outcome:
         made = [pair for stage in self._earlier for pair in stage.index_columns(run.inputs[stage.name]).items()]

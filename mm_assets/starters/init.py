@@ -7,6 +7,7 @@ import math
 import os
 import re
 from array import array
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,23 +15,43 @@ import numpy as np
 
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.pipelines import named_pipeline
-from mm_assets.errors import UsageError
+from mm_assets.errors import BadSample, UsageError
 from mm_assets.fingerprints import hash64
 from mm_assets.planning.sizes import estimate
 from mm_assets.recipe import Recipe, make_recipe
 from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
 from mm_assets.sources.guess import Guess, guess_source
-from mm_assets.sources.keys import media_names, naming, validation_ranks
+from mm_assets.sources.keys import Hashes, media_names, naming, validation_ranks
 from mm_assets.sources.locator import Locator
+from mm_assets.sources.notes import Notes
 from mm_assets.sources.rows import read_rows
 from mm_assets.stages import graph
-from mm_assets.urls import is_url
+from mm_assets.urls import is_url, public_url
+from mm_assets.words import counted
 
 _SHARD_BYTES = 1e9
 _T5_SMALL = {"text": Identity("t5", "google-t5/t5-small", "", width=512)}
 _VALIDATION_SHARE, _VALIDATION_ROWS = 0.02, 2000
 
+_CAPTION_ADVICE = (
+    "Beside a picture a.jpg, its caption belongs in a.txt. For one caption for all rows, set captions.template."
+)
+# An example for the keys that are shown even where they are not set, and what each means.
+_SOURCE_KEYS = {
+    "encoding": ("cp1252", "of the table or the caption files, if not Unicode"),
+    "header": ("", "the table has none"),
+    "media": ("", ""),
+    "root": ("media", "where relative media paths start, if not beside the table"),
+    "caption": ("", ""),
+    "explode": ("", "a row for each item of these lists"),
+    "start": ("", "each row is a clip of its video"),
+    "end": ("", ""),
+    "key": ("id", "a unique column that names each row"),
+    "keep": ("[score]", "columns copied into each sample"),
+    "split": ("split", "the source's own splits: a column, or `paths` for folder and file names"),
+    "group": ("film", "rows that share this column's value, or their `media`, stay in one split"),
+}
 _SETTINGS = {
     "diffusion": """\
 media:
@@ -53,6 +74,7 @@ class Initialised:
     path: Path
     guess: Guess
     recipe: Recipe
+    warnings: list[str]
 
 
 def write_recipe(
@@ -67,36 +89,40 @@ def write_recipe(
         raise UsageError("The hint column cannot be guessed. Use `--task clip`, then set `task` and `source.hint`.")
     guess, folder = guess_source(source), path.absolute().parent
     task = task or ("diffusion" if model else guess.task)
-    typed = source if is_url(source) or os.path.isabs(source) else os.path.relpath(source, folder)
+
+    def from_recipe(place: str) -> str:
+        return place if is_url(place) or os.path.isabs(place) else os.path.relpath(place, folder)
+
+    places = {"path": source} | ({"root": guess.source["root"]} if "root" in guess.source else {})
+    found = guess.source | {key: from_recipe(place) for key, place in places.items()}
     data = {
         "name": _name(source),
         "task": task,
-        "source": {"path": typed, "key": guess.key, "keep": guess.keep},
+        "source": found,
         "output": "out" if path.stem == "recipe" else f"{path.stem}-out",
         "max_removed": 0.5,
         "downloads": {"skip_noai": True},
     }
     if model:
-        data["model"] = os.path.relpath(model, folder) if os.path.isdir(model) and not os.path.isabs(model) else model
+        data["model"] = from_recipe(model) if os.path.isdir(model) else model
     recipe = make_recipe(data, folder)
     if named := named_pipeline(recipe):
         family = named.usual(recipe)
         motion = {"frames": family.frames, "fps": family.fps} if family.fps else {}
         shape = {"size": family.size} if family.fps else {"buckets": {"pixels": math.prod(family.size)}}
         recipe = make_recipe(data | {"media": shape | motion}, folder)
-    if recipe.has_captions:
-        columns = recipe.source.model_copy(update={"media": guess.media, "caption": guess.caption})
-        recipe = recipe.model_copy(update={"source": columns})
     examples = [(row.texts, row.media) for row in guess.examples if not row.fault]
     size = recipe.samples_per_shard
     if examples:
         pipeline = graph.pipeline(recipe)
         models = {role: each.identify(None) for role, each in pipeline.models().items()} if model else _T5_SMALL
         size = max(1, int(float(f"{_SHARD_BYTES / estimate(pipeline, examples, models)[pipeline.last]:.2g}")))
-    recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": _validation_share(recipe, guess.rows)})
+    groups, warnings = _rehearse(recipe)
+    validation = 0.0 if recipe.source.split else _validation_share(groups, guess.rows)
+    recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": validation})
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(_text(recipe, guess), encoding="utf-8")
-    return Initialised(path, guess, recipe)
+    return Initialised(path, guess, recipe, guess.warnings + warnings)
 
 
 def _name(source: str) -> str:
@@ -104,15 +130,34 @@ def _name(source: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", os.path.basename(last).partition(".")[0]).strip("_")[:40] or "dataset"
 
 
-def _validation_share(recipe: Recipe, rows: int) -> float:
+def _rehearse(recipe: Recipe) -> tuple[Hashes, list[str]]:
+    """The groups of the rows that can be used, and what a build would say of the others and of the source."""
+    locator, groups, notes, rows = Locator(recipe), array("Q"), Notes(), 0
+    faults: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for row in (row for chunk in read_rows(recipe, notes) for row in chunk):
+        rows += 1
+        lost = (cell for cell in row.media if isinstance(cell, str) and locator.signature(cell) == "missing")
+        if not (fault := row.fault) and not (row.conversation or any(text.strip() for text in row.texts)):
+            fault = BadSample("no_caption", _CAPTION_ADVICE)
+        if not fault and (cell := next(lost, None)):
+            fault = BadSample("missing", f"There is no file {public_url(cell)[:200]!r}. Check source.root.")
+        if fault:
+            faults[fault.reason] += 1
+            first.setdefault(fault.reason, fault.detail)
+        else:
+            groups.append(hash64(naming(row, media_names(row), recipe.source.groups_by_media).group))
+    said = [
+        f"{count:,} of {counted(rows, 'row')} will be set aside as {why}. {first[why]}" for why, count in faults.items()
+    ]
+    if faults.total() > recipe.max_rejected * rows:
+        said.append("That is more than max_rejected allows, so a build would publish nothing.")
+    return np.frombuffer(groups, np.uint64), [*notes.warnings.values(), *said]
+
+
+def _validation_share(groups: Hashes, rows: int) -> float:
     """A short decimal that puts a few usable rows into `val` and leaves some in `train`."""
-    locator, groups = Locator(recipe), array("Q")
-    for row in (row for chunk in read_rows(recipe) for row in chunk):
-        captioned = row.conversation or any(text.strip() for text in row.texts)
-        paths = (cell for cell in row.media if isinstance(cell, str))
-        if captioned and not row.fault and all(locator.signature(path) != "missing" for path in paths):
-            groups.append(hash64(naming(row, media_names(row)).group))
-    ranks = np.unique(validation_ranks(np.frombuffer(groups, np.uint64)))
+    ranks = np.unique(validation_ranks(groups))
     if len(ranks) < 2:
         return 0.0
     # More than one, since a row may yet turn out to be unreadable.
@@ -129,7 +174,7 @@ def _quoted(value: object) -> str:
 
 
 def _text(recipe: Recipe, guess: Guess) -> str:
-    source = recipe.source
+    source, share = recipe.source, np.format_float_positional(recipe.validation, trim="0")
     lines = [
         f"# {guess.rows:,} rows, with the columns {_quoted(guess.columns)}.",
         "# Check the guesses below. `mm-assets plan` says what a build would do, and `mm-assets build` does it.",
@@ -138,15 +183,17 @@ def _text(recipe: Recipe, guess: Guess) -> str:
         "source:",
         f"  path: {_quoted(source.path)}",
     ]
-    if recipe.has_captions:
-        lines += [f"  media: {_quoted(source.media)}", f"  caption: {_quoted(source.caption)}"]
+    for key, (example, meaning) in _SOURCE_KEYS.items():
+        if key in guess.source:
+            lines.append(f"  {key}: {_quoted(getattr(source, key))}" + (f"   # {meaning}" if meaning else ""))
+        elif example:
+            lines.append(f"  # {key}: {example}   # {meaning}")
+    if source.caption == "caption" and recipe.has_captions and not any(row.texts for row in guess.examples):
+        lines += ["# captions:", "#   template: a photo of my dog   # one caption for all rows"]
     lines += [
-        f"  key: {_quoted(source.key)}" if source.key else "  # key: id          # a unique column that names each row",
-        f"  keep: {_quoted(source.keep)}" if source.keep else "  # keep: [score]    # columns copied into each sample",
-        "  # root: media      # where relative media paths start, if not beside the table",
         f"output: {_quoted(recipe.output)}",
         f"samples_per_shard: {recipe.samples_per_shard}   # about 1 GB a shard, with the settings below",
-        f"validation: {np.format_float_positional(recipe.validation, trim='0')}   # NeMo needs a `val` split",
+        f"validation: {share}   # of the training rows; NeMo needs a `val` split",
         "max_rejected: 0.25   # above this share of faulty rows, nothing is published",
         "max_removed: 0.5     # or above this share of the last version's rows gone",
         "# exclude: bad.txt   # keys to leave out, one to a line",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,13 @@ except ImportError as error:
     raise ImportError("The data module needs Lightning: pip install 'mm-assets[lightning]'") from error
 
 logger = logging.getLogger(__name__)
+
+
+class _Default(str):
+    """Tells an argument that was left out from one of the same text."""
+
+
+_TEST_OR_VAL = _Default("val")
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc]
@@ -44,7 +52,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         val_path: Paths | None = None,
         val_split: str = "val",
         test_path: Paths | None = None,
-        test_split: str = "val",
+        test_split: str = _TEST_OR_VAL,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -110,7 +118,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return loader if loader.samples_per_epoch else []
 
     def test_dataloader(self) -> Loader:
-        return self._evaluation(*self._held_out["test"])
+        """By default of the `test` split, and of `val` where the datasets lack one."""
+        path, split = self._held_out["test"]
+        if split is _TEST_OR_VAL:
+            with suppress(NotFound):
+                return self._evaluation(path, "test")
+        return self._evaluation(path, str(split))
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._start.get("state") or {}) if self._stream is None else self._stream.state_dict()

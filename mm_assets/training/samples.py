@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 
 from mm_assets.errors import DatasetError, UsageError
+from mm_assets.shards.columns import score_column
 from mm_assets.shards.dataset import Dataset, NotFound, find_version
 from mm_assets.shards.foreign import cached_scan, find_tars, sample_places
 from mm_assets.shards.layouts import MORE_TENSORS, as_score, read_diffusion
@@ -168,8 +169,9 @@ class Samples:
         elif self.task != "diffusion":
             raise UsageError(f"{self.path} is a `{self.task}` dataset and has no latents. Use {self.task}_loader.")
         else:
-            scored = [name for name in self.dataset.columns() if name == "aesthetic_score"]
+            scored = [name] if (name := score_column(self.dataset.columns())) else []
             table = self.dataset.index(["latent_shape", *scored], self.split)
+            table = table.rename_columns(dict.fromkeys(scored, "aesthetic_score"))
             reason = np.full(len(self), "", object)
         return DiffusionFacts(
             latent_shape=pc.list_flatten(table["latent_shape"]).to_numpy().reshape(-1, 4),
@@ -269,7 +271,8 @@ def _published(dataset: Dataset, split: str | None, cache_dir: Location | None) 
     shards = [shard for shard in dataset.manifest.shards if split in (None, shard.split)]
     if not shards:
         there = ", ".join(f"{name} ({count:,} samples)" for name, count in dataset.manifest.splits.items()) or "none"
-        advice = " Raise `validation` in the recipe and build again." if split == "val" else ""
+        keys = {"val": "Raise `validation`", "test": "Set source.split"}
+        advice = f" {keys[split]} in the recipe and build again." if split in keys else ""
         raise NotFound(f"{dataset.path} has no samples in a split {split!r}. Its splits: {there}.{advice}")
     tars = [dataset.tars[shard.name] for shard in shards]
     # On object storage this would be a request for each shard from each rank; there a short read shows the same.

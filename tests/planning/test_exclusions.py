@@ -25,8 +25,13 @@ def test_excluded_rows_are_no_faults_and_no_removals_and_come_back_for_nothing(p
     assert (result.packed, work_of(result)[:2]) == (5, (0, 0))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "end"),
+    [
+        *((encoding, end) for encoding in ("utf-8", "utf-8-sig", "utf-16") for end in ("\n", "\r\n", "\r")),
+        *(("cp1252", "\n"), ("cp1252", "\r\n"), ("mac_roman", "\r")),
+    ],
+)
 def test_the_file_as_people_save_it(project, encoding, end):
     project.rows[1]["id"], project.rows[2]["id"] = "café au lait", "https://example.com/a.jpg?token=secret"
     project.save()

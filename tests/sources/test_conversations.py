@@ -114,6 +114,7 @@ def test_a_bad_conversation_is_set_aside_with_its_cause(row, detail):
 def test_planning_does_not_hold_the_rows_of_a_json_file(tmp_path, monkeypatch):
     # Small buffers, so that both files are many times their size.
     monkeypatch.setattr(text, "BLOCK_BYTES", 2**16)
+    monkeypatch.setattr(text, "MAX_GUESSED_BYTES", 2**16)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**18)
     recipe = recipe_for(tmp_path, "t.json", top={"task": "conversation", "samples_per_shard": 20})
     answer = "word " * 4000

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mm_assets.errors import RecipeError
 from mm_assets.sources import text
-from tests.sources.reading import pairs, rows_from
+from tests.sources.reading import pairs, rows_from, rows_of
 
 CLEAN = 'media,caption\na.jpg,"Café, crème"\nb.jpg,„Gruß“\n'
 EXPECTED = [("a.jpg", "Café, crème"), ("b.jpg", "„Gruß“")]
@@ -19,7 +19,6 @@ SAVED = {
     "cr": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.rstrip(),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
     "windows-1252": CLEAN.encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode()),
     "semicolons": "media;caption\na.jpg;Café, crème\nb.jpg;„Gruß“\n",
@@ -67,17 +66,24 @@ def test_windows_1252_is_found_when_its_first_accent_comes_late(tmp_path):
     assert rows_from(tmp_path, "t.csv", content.encode("cp1252"))[-1].texts == ["café"]
 
 
-def test_a_windows_row_pasted_into_utf_8_spoils_no_other(tmp_path):
-    rows = rows_from(tmp_path, "t.csv", CLEAN.encode() + "c.jpg,café\n".encode("cp1252"))
-    assert pairs(rows) == [*EXPECTED, ("c.jpg", "café")]
+def test_a_windows_row_pasted_into_utf_8_is_shown(tmp_path):
+    with pytest.raises(RecipeError, match=r"not text in utf-8, at .*c\.jpg,caf\\xe9"):
+        rows_from(tmp_path, "t.csv", CLEAN.encode() + "c.jpg,café\n".encode("cp1252"), encoding="utf-8")
 
 
-@pytest.mark.parametrize(("encoding", "caption"), [("cp1251", "Красная бабочка"), ("shift_jis", "赤い蝶、青い空")])
-def test_another_script_asks_for_its_encoding(tmp_path, encoding, caption):
-    content = f"media,caption\na.jpg,{caption}\n".encode(encoding)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_wide_text_that_cannot_be_told_asks_for_its_encoding(tmp_path, encoding):
     with pytest.raises(RecipeError, match=r"source\.encoding"):
-        rows_from(tmp_path, "t.csv", content)
-    assert rows_from(tmp_path, "t.csv", content, encoding=encoding)[0].texts == [caption]
+        rows_from(tmp_path, "t.csv", CLEAN.encode(encoding))
+    assert pairs(rows_of(tmp_path, "t.csv", encoding=encoding)) == EXPECTED
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_table_too_large_for_a_guess_has_to_be_utf_8(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(text, "MAX_GUESSED_BYTES", 20)
+    assert pairs(rows_from(tmp_path, "t.csv", pack(CLEAN.encode()))) == EXPECTED
+    with pytest.raises(RecipeError, match=r"not text in utf-8.*source\.encoding"):
+        rows_from(tmp_path, "t.csv", pack(CLEAN.encode("cp1252")))
 
 
 def test_a_row_with_too_many_cells_is_set_aside_and_a_short_one_is_padded(tmp_path):

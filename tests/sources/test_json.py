@@ -108,7 +108,7 @@ def test_a_long_list_is_never_held_whole(tmp_path, monkeypatch, form):
     (tmp_path / "t.json").write_text(form % ",".join([json.dumps({"media": "a", "caption": "x" * 20_000})] * 2000))
     tracemalloc.start()
     try:
-        count = sum(map(len, read_rows(recipe_for(tmp_path, "t.json"))))
+        count = sum(map(len, read_rows(recipe_for(tmp_path, "t.json", encoding="utf-8"))))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -13,7 +13,8 @@ from mm_assets.encoders.models import VideoModel
 from mm_assets.errors import BuildError
 from mm_assets.recipe import code
 from mm_assets.recipe.imports import Imports
-from mm_assets.sources.rows import TransformTally, read_rows
+from mm_assets.sources.notes import Notes
+from mm_assets.sources.rows import read_rows
 from tests.projects import Project, samples_of
 from tests.sources.reading import write_files
 
@@ -151,6 +152,6 @@ def test_the_tally_counts_the_sound_rows_into_and_out_of_the_transform(tmp_path)
     project = Project(tmp_path / "p", "clip", 1, source={"path": "t.jsonl", "transform": "mine:once"})
     lines = [json.dumps({"id": number % 1100, "media": "a.jpg", "caption": "x"}) for number in range(1500)]
     write_files(project.folder, {"mine.py": ONCE, "t.jsonl": "\n".join([*lines, "{broken"])})
-    tally = TransformTally()
+    tally = Notes()
     assert sum(map(len, read_rows(project.recipe, tally))) == 1101
-    assert tally == TransformTally(1500, 1100, hashlib.sha256(ONCE.encode()).hexdigest())
+    assert (tally.given, tally.returned, tally.digest) == (1500, 1100, hashlib.sha256(ONCE.encode()).hexdigest())
