@@ -15,7 +15,7 @@ def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.backslashreplace_errors(error)
+        return codecs.lookup_error("backslashreplace")(error)
 
 
 def main() -> None:

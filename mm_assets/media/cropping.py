@@ -39,7 +39,7 @@ def stated_margins(container: InputContainer, stream: int) -> Margins:
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
         try:
-            description = container.dumps_format()
+            description = container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
     sections = re.split(r"^ +Stream #0:", description, flags=re.MULTILINE)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import cached_property, partial
 from itertools import chain
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import av
 import numpy as np
@@ -97,7 +97,7 @@ class Video:
         self._timed = not (kind in _NO_TIMESTAMPS or (kind == "avi" and stream.codec_context.has_b_frames))
         # An MPEG program stream stamps only some frames, and after a seek FFmpeg gives the stamps to the wrong ones.
         self._seekable = self._timed and kind != "mpeg"
-        self._may_jump = bool(self._container.format.flags & av.format.Flags.ts_discont.value)
+        self._may_jump = bool(self._container.format.flags & cast(int, av.format.Flags.ts_discont.value))
         self._origin: int | None = None
         # The display matrix and the colour tags come with the frames.
         decoded = self._decode()
@@ -130,7 +130,7 @@ class Video:
         with decoding("video"), open_container(self._file) as container:
             return any(shift for _, shift in self._packets(container))
 
-    def _packets(self, container: InputContainer) -> Iterator[tuple[av.Packet, int]]:
+    def _packets(self, container: InputContainer) -> Iterator[tuple[av.Packet[Any], int]]:
         """Each packet, and the ticks by which it was moved so that recordings that were joined follow one another."""
         shift, step = 0, 0
         last: int | None = None

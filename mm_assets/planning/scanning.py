@@ -23,7 +23,7 @@ from mm_assets.recipe import Recipe
 from mm_assets.report.excerpts import excerpt
 from mm_assets.sources.columns import ColumnTypes, StrayTexts
 from mm_assets.sources.filters import column_fault, length_fault
-from mm_assets.sources.keys import Hashes, media_name, naming, repeated_key, validation_ranks
+from mm_assets.sources.keys import Hashes, group_links, linked, media_name, naming, repeated_key, validation_ranks
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.notes import Notes
 from mm_assets.sources.rows import read_rows
@@ -125,7 +125,7 @@ class Scan:
         bounds = {name: bounds for name, bounds in recipe.filters.columns.items() if name not in made}
         ids, groups, files, contents, usable = array("Q"), array("Q"), array("Q"), array("Q"), array("B")
         self._offsets, self._lengths, position = array("Q"), array("I"), 0
-        splits, groups_by_media = array("B"), source.groups_by_media
+        splits, links, groups_by_media = array("B"), array("Q"), source.groups_by_media
         for row in itertools.islice(itertools.chain.from_iterable(read_rows(recipe, self._notes)), source.limit):
             fault = row.fault or length_fault(row.texts, recipe.limits) or column_fault(row.columns, bounds)
             media = [self._reference(cell, locator, look=not fault and not source.immutable) for cell in row.media]
@@ -143,6 +143,8 @@ class Scan:
             record = _encode([named.key, media, texts, row.columns, row.span, row.conversation, verdict]).encode()
             ids.append(hash64(named.key))
             groups.append(ids[-1] if named.group is named.key else hash64(named.group))
+            if groups_by_media:
+                links.extend(group_links(row, names))
             splits.append(SPLITS.index(row.split) if row.split else 0)
             if source.start or source.end:
                 files.append(hash64("".join(names[:1])))
@@ -169,7 +171,7 @@ class Scan:
         self.source_types = {name: types.types().get(name, "str") for name in needed} | fillable.types_to_fill()
         # Captions are text even where all are numbers.
         self.source_types |= {name: "str" for name in source.caption_columns if name in self.source_types}
-        return np.frombuffer(groups, np.uint64)
+        return linked(np.frombuffer(groups, np.uint64), links)
 
     def _settle_splits(self, groups: Hashes) -> None:
         """A group goes whole to the most held-out split that the source gives one of its rows, or else by its hash."""

@@ -17,6 +17,8 @@ CHUNK_ROWS = 1024
 CHUNK_BYTES = 32 * 1024**2
 GLIMPSE_ROWS = 20
 NAME_COLUMN = "__key__"
+TABLE_COLUMN = "__table__"
+"""For a template of paths: the name of the row's table, up to its first dot."""
 
 # A row, or why it could not be parsed; and about how many bytes it took.
 SizedRecord = tuple[dict[str, Any] | BadSample, int]

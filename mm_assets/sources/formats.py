@@ -75,7 +75,9 @@ def find_contents(recipe: Recipe) -> Contents:
         return Contents(tars or files, [])
     files = files if whole_folder else files + _sidecars_beside(recipe, files)
     pairs = with_sidecars(files)
-    tables = _tables_among(files, pairs) if whole_folder else []
+    known = [(file, sidecar) for file, sidecar in pairs if suffix_of(file.name) in MEDIA]
+    captions = {suffix_of(sidecar.name) for _, sidecar in known if sidecar}
+    tables = _tables_among(files, known) if whole_folder else []
     if tars := [file for file in tables if _reader_by_name(file) is read_tar]:
         return Contents(tars, [])
     # Workbooks and Arrow files also lie about as notes and caches, so they are the source only for want of another.
@@ -83,9 +85,9 @@ def find_contents(recipe: Recipe) -> Contents:
         not recipe.made_captions and recipe.captions.uses_caption and recipe.source.caption != FOLDER_COLUMN
     )
     tables = [file for file in tables if _reader_by_name(file) not in (read_workbook, read_arrow)] or (
-        tables if needs_captions or not pairs else []
+        tables if (needs_captions and not captions) or not known else []
     )
-    if tables and not any(sidecar for _, sidecar in pairs):
+    if tables and CAPTIONS[0] not in captions:
         return Contents(tables, [])
     if not pairs:
         fix = "Name one of its zip files." if any(suffix_of(file.name) == "zip" for file in files) else ""

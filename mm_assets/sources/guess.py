@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -18,7 +19,7 @@ from mm_assets.sources.cells import as_captions, as_media, as_span, unpacked
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request
 from mm_assets.sources.columns import as_number
 from mm_assets.sources.conversations import holds_conversations
-from mm_assets.sources.files import is_zipped, source_folder
+from mm_assets.sources.files import SourceFile, is_zipped, source_folder
 from mm_assets.sources.formats import Contents, find_contents, read_chunks
 from mm_assets.sources.local_files import is_absolute
 from mm_assets.sources.lookups import folded
@@ -28,18 +29,17 @@ from mm_assets.sources.splits import split_named
 from mm_assets.sources.suffixes import PICTURES, names_media, suffix_of
 from mm_assets.sources.survey import survey
 from mm_assets.sources.text import NotText
-from mm_assets.sources.whereabouts import find_media
+from mm_assets.sources.whereabouts import Place, locate, scattered
 from mm_assets.urls import is_url, public_url
 from mm_assets.words import some
 
 EXAMPLES = 20
 _SAMPLE_ROWS = 200
-_PROBES = 12
 # Best first.
 _MEDIA_WORDS = ("media", "video", "image", "img", "photo", "picture", "file", "filename", "filepath", "path", "url")
 _CAPTION_WORDS = (
     *("caption", "captions", "text", "prompt", "txt", "sentence", "sentences"),
-    *("description", "alt", "title", "name", "label"),
+    *("description", "alt", "comment", "title", "name", "label"),
 )
 _KEY_WORDS = ("id", "key", "uid", "uuid", "videoid", "hash", "sha256")
 _FOLDER_WORDS = ("filepath", "folder", "dir", "directory")
@@ -76,7 +76,10 @@ def guess_source(path: str) -> Guess:
 
 
 def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
-    table, chunk, header = _first_chunk(contents, path, encoding)
+    first, chunk, header = _first_chunk(contents, path, encoding)
+    recipe = _recipe(path, "diffusion", {})
+    is_here = not (is_url(source_folder(recipe)) or is_zipped(recipe))
+    tables = sorted(contents.tables, key=lambda table: table.name != first) if is_here else []
     sample, warnings = _sample(chunk, nested=False), list[str]()
     columns = tuple(sample)
     task: Task = "conversation" if (has_turns := holds_conversations(sample)) else "diffusion"
@@ -84,14 +87,17 @@ def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
     if contents.media:
         source |= {"media": "media", "caption": _folder_caption(contents, warnings)}
     elif has_turns:
-        rows = next(read_rows(_recipe(path, task, source | {"root": "."})))
-        cells = [cell for row in rows for cell in row.media]
-        source |= {"root": _located(path, table, {"media": cells}, warnings)[1]}
+        source["root"] = _conversation_root(path, tables, source, warnings)
     else:
         sample = _sample(chunk, nested=True)
-        source |= _media(path, table, chunk, sample, warnings)
-        others = {name: cells for name, cells in sample.items() if name != source["media"]}
-        source["caption"] = _best(others, _caption_score, "captions", path, sample)
+
+        def cells(table: SourceFile, way: str) -> Sequence[Any]:
+            chunks = read_chunks(Contents([table], []), Request(encoding=encoding, header=header))
+            found = chunk if table.name == first else next((each for _, _, each in chunks if each.size), None)
+            return found.column(way) if found else ()
+
+        source |= _media(path, tables, cells, sample, warnings)
+        source["caption"] = _caption(path, sample, source["media"], not header, warnings)
         source |= _clips(sample, source["caption"], chunk.column(source["media"]))
     if header and {source.get("media"), source.get("caption")} <= set(header):
         names = {source[key]: key for key in ("media", "caption")}
@@ -100,6 +106,11 @@ def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
     keys = [name for name in columns if _name_score(name, _KEY_WORDS) and name not in source.values()]
     keys.sort(key=lambda name: -_name_score(name, _KEY_WORDS))
     found = survey(_recipe(path, task, source), keys, [name for name in columns if _name_score(name, _SPLIT_WORDS)])
+    if found.ignored_splits:
+        warnings.append(
+            "Some paths have a name such as `val` or `test`, but too few rows have a split for the recipe to use them. "
+            "If those are splits, set source.split to `paths`, which sets the other rows aside."
+        )
     encodings = {name.removesuffix("-variants") for name in found.encodings}
     source |= {
         "key": found.key,
@@ -163,9 +174,18 @@ def _folder_caption(contents: Contents, warnings: list[str]) -> str:
     return FOLDER_COLUMN
 
 
-def _media(path: str, table: str, chunk: Chunk, sample: Sample, warnings: list[str]) -> dict[str, Any]:
-    """The column or template of the media, and their root. Bytes come first, then files that are here, then URLs."""
-    scores = {name: score for name, cells in sample.items() if cells and (score := _media_score(name, cells))}
+def _media(
+    path: str,
+    tables: list[SourceFile],
+    cells: Callable[[SourceFile, str], Sequence[Any]],
+    sample: Sample,
+    warnings: list[str],
+) -> dict[str, Any]:
+    """The column or template of the media, and their root. Bytes come first, then files that are here, then URLs.
+
+    `tables` is empty unless the source is on this disk.
+    """
+    scores = {name: score for name, found in sample.items() if found and (score := _media_score(name, found))}
     ranked = sorted(scores, key=lambda name: -scores[name])
     if ranked and any(isinstance(cell, bytes | dict) for cell in sample[ranked[0]]):
         return {"media": ranked[0]}
@@ -180,46 +200,57 @@ def _media(path: str, table: str, chunk: Chunk, sample: Sample, warnings: list[s
         ids = [name for name in sample if _name_score(name, _KEY_WORDS)]
         ways += [f"{{{name}}}.{suffix}" for name in ids for suffix in ("mp4", "jpg")]
     ways += files
-    way, root = _located(path, table, {way: chunk.column(way) for way in ways}, warnings)
-    if way is None:
-        is_here = not is_url(path) and not path.lower().endswith(".zip")
-        best = _best(sample, _media_score, "pictures or videos (paths, URLs or bytes)", path, sample)
-        is_lost = is_here and not any(is_url(str(cell)) or is_absolute(str(cell)) for cell in sample[best])
-        urls = (name for name in files if is_lost and all(is_url(str(cell)) for cell in sample[name]))
-        way = next(urls, best)
-        if is_pages:
-            warnings.append(
-                f"The column {best!r} links to YouTube's pages, which are not files. Download the videos beside the "
-                "table, each named by its id, and run init again."
-            )
-    return {"media": way, "root": root}
+    if tables and (place := locate(tables, ways, cells)):
+        way = place.way
+        if place.prefix:
+            way = f"{place.prefix}/{way if '{' in way else f'{{{way}}}'}"
+        return {"media": way, "root": _root(path, place, warnings)}
+    best = _best(sample, _media_score, "pictures or videos (paths, URLs or bytes)", path, sample)
+    if is_pages:
+        warnings.append(
+            f"The column {best!r} links to YouTube's pages, which are not files. Download the videos beside the "
+            "table, each named by its id, and run init again."
+        )
+    is_lost = tables and not any(is_url(str(cell)) or is_absolute(str(cell)) for cell in sample[best])
+    if urls := next((name for name in files if is_lost and all(is_url(str(cell)) for cell in sample[name])), None):
+        warnings.append(f"The files that {best!r} names are not here, so a build will download those of {urls!r}.")
+    return {"media": urls or best}
 
 
-def _located(
-    path: str, table: str, cells: dict[str, Sequence[Any]], warnings: list[str]
-) -> tuple[str | None, str | None]:
-    """Which of these columns or templates finds files on this disk, and their root if they are not beside the table."""
-    recipe = _recipe(path, "diffusion", {})
-    if is_url(folder := source_folder(recipe)) or is_zipped(recipe):
-        return None, None
-    paths = {}
-    for way, found in cells.items():
-        found = [cell for cell in found if isinstance(cell, str) and not is_url(cell) and not is_absolute(cell)]
-        paths[way] = [cell.strip().replace("\\", "/") for cell in found[:: max(1, len(found) // _PROBES)]]
-    home = Path(folder, table).parent
-    if not (place := find_media(home, paths)):
-        return None, None
-    way, roots = place
-    if roots == [home]:
-        return way, None
-    names = [os.path.relpath(root) for root in roots]
+def _root(path: str, place: Place | None, warnings: list[str]) -> str | None:
+    if not (place and place.roots):
+        return None
+    names = [os.path.relpath(root) for root in place.roots]
     if len(names) > 1:
         warnings.append(f"Several folders have files of the media's names: {some(names)}. Set source.root to one.")
-        return way, None
+        return None
     warnings.append(
         f"The media are not beside the table. Files of their names are in {names[0]}, which is source.root."
     )
-    return way, str(roots[0]) if os.path.isabs(path) else names[0]
+    return str(place.roots[0]) if os.path.isabs(path) else names[0]
+
+
+def _conversation_root(path: str, tables: list[SourceFile], source: dict[str, Any], warnings: list[str]) -> str | None:
+    def cells(table: SourceFile, _: str) -> list[Any]:
+        with suppress(RecipeError):
+            rows = next(read_rows(_recipe(table.location, "conversation", source)))
+            return [cell for row in rows for cell in row.media]
+        return []
+
+    if (place := locate(tables, ["media"], cells) if tables else None) and place.prefix:
+        raise scattered()
+    return _root(path, place, warnings)
+
+
+def _caption(path: str, sample: Sample, media: str, is_named: bool, warnings: list[str]) -> str:
+    others = {name: cells for name, cells in sample.items() if name != media}
+    caption = _best(others, _caption_score, "captions", path, sample)
+    if is_named and not _name_score(caption, _CAPTION_WORDS):
+        warnings.append(
+            f"No column is named like a caption. source.caption is {caption!r}, which has the most words, such as "
+            f"{str(sample[caption][0])[:60]!r}."
+        )
+    return caption
 
 
 def _clips(sample: Sample, caption: str, media: Sequence[Any]) -> dict[str, Any]:
@@ -294,12 +325,14 @@ def _caption_score(name: str, cells: list[Any]) -> float:
     except BadSample:
         return 0
     words = sum(len(text.split()) for text in texts) / max(1, len(texts))
-    named = _name_score(name, _CAPTION_WORDS)
-    # `caption_id` and `text_length` are not captions, while a `caption` may be a number.
-    if named <= 1 and not any(character.isalpha() for text in texts for character in text):
+    # `caption_id`, `text_length` and a `label` of numbers are not captions, while a `caption` may be a number.
+    has_letters = any(character.isalpha() for text in texts for character in text)
+    if _name_score(name, _CAPTION_WORDS[:5]) <= 1 and (not has_letters or _name_score(name, _KEY_WORDS)):
         return 0
-    if named <= 1 and _name_score(name, _KEY_WORDS):
+    if _name_score(name, ("negative", "neg")) or folded(name) in (*_FOLDER_WORDS, *_SPLIT_WORDS):
         return 0
+    # A class's name is the caption only for want of sentences.
+    named = 0.5 if folded(name) == "label" else _name_score(name, _CAPTION_WORDS)
     return 2 * named + min(words, 8) / 4
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import numpy.typing as npt
 
-from mm_assets.fingerprints import fingerprint
+from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.sources.rows import SourceRow
 from mm_assets.urls import public_url
 
@@ -51,6 +51,26 @@ def naming(row: SourceRow, media: Sequence[str], groups_by_media: bool = False) 
     else:
         key = row.name or file
     return Naming(key, group or key)
+
+
+def group_links(row: SourceRow, media: Sequence[str]) -> list[int]:
+    """For `group: media`, in pairs: the hashes of a conversation's first file and of each of its others."""
+    return [hash64(name) for other in media[1:] for name in (media[0], other)] if row.conversation else []
+
+
+def linked(groups: Hashes, links: Sequence[int]) -> Hashes:
+    """Groups that `group_links` join, directly or through others, all get the least of their hashes."""
+    parents: dict[int, int] = {}
+
+    def root(group: int) -> int:
+        while (parent := parents.setdefault(group, group)) != group:
+            parents[group] = group = parents[parent]
+        return group
+
+    for pair in zip(links[::2], links[1::2], strict=True):
+        low, high = sorted(map(root, pair))
+        parents[high] = low
+    return np.fromiter((root(g) if g in parents else g for g in map(int, groups)), np.uint64) if parents else groups
 
 
 def repeated_key(key: str, texts: Sequence[str], span: Sequence[float | None] | None, hints: Sequence[str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,7 @@ def read_media_folder(pairs: Sequence[Pair], request: Request) -> Iterator[Chunk
         faults = {row: caption for row, caption in enumerate(found) if isinstance(caption, BadSample)}
         for row, name in enumerate(names):
             if name != part[row][0].name:
-                faults[row] = BadSample("unreadable", f"The name of {name} is not valid UTF-8. Rename the file.")
+                faults[row] = BadSample("unreadable", f"The name of {name} is not valid UTF-8. {_renaming()}")
         columns: dict[str, Sequence[Any]] = {
             "media": names,
             "caption": [None if isinstance(caption, BadSample) else caption for caption in found],
@@ -75,6 +76,10 @@ def read_media_folder(pairs: Sequence[Pair], request: Request) -> Iterator[Chunk
         if FOLDER_COLUMN in map(folded, request.expected):
             columns[FOLDER_COLUMN] = [posixpath.basename(posixpath.dirname(name)) or None for name in names]
         yield Chunk(len(part), list(columns), columns, faults=faults)
+
+
+def _renaming() -> str:
+    return "Rename the file." if sys.getfilesystemencoding() == "utf-8" else "Rename the file, or set PYTHONUTF8=1."
 
 
 def _content(sidecar: SourceFile | None) -> bytes | BadSample | None:

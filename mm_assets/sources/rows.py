@@ -14,7 +14,7 @@ from mm_assets.recipe.code import find_code
 from mm_assets.recipe.hooks import hook_file
 from mm_assets.recipe.model import Recipe, Source
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
-from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request
+from mm_assets.sources.chunks import NAME_COLUMN, TABLE_COLUMN, Chunk, Request
 from mm_assets.sources.columns import with_decimal_point
 from mm_assets.sources.conversations import MEDIA_COLUMNS, TURN_COLUMNS, names_turns, parse_conversation
 from mm_assets.sources.exploding import exploded
@@ -22,6 +22,7 @@ from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
 from mm_assets.sources.local_files import is_absolute
 from mm_assets.sources.lookups import fields_of, folded, parents_of
+from mm_assets.sources.media_folder import FOLDER_COLUMN
 from mm_assets.sources.notes import Notes
 from mm_assets.sources.splits import BY_PATHS, split_named, split_of_paths
 from mm_assets.sources.unused import unused_media
@@ -90,6 +91,8 @@ def read_rows(recipe: Recipe, notes: Notes | None = None) -> Iterator[list[Sourc
         chunk = exploded(chunk, source.explode) if source.explode else chunk
         seen |= dict.fromkeys(chunk.header)
         seen |= {name: None for name in _missing(needed, list(seen)) if any(c is not None for c in chunk.column(name))}
+        if TABLE_COLUMN in f"{source.media} {source.hint}":
+            chunk.columns[TABLE_COLUMN] = [posixpath.basename(table).partition(".")[0]] * chunk.size
         rows = _rows(chunk, recipe, label)
         if (subfolder := posixpath.dirname(table)) and source.root is None:
             _move_into(subfolder, rows)
@@ -146,7 +149,9 @@ def _needed_columns(recipe: Recipe) -> dict[str, str]:
     named |= {f"columns.{name}.needs": column.needs for name, column in recipe.columns.items()}
     needed: dict[str, str] = {}
     for key, names in named.items():
-        fields = (field for name in names if name for field in fields_of(name))
+        fields = [name for name in names if name]
+        if key in ("source.media", "source.hint"):
+            fields = [field for name in fields for field in fields_of(name) if field != TABLE_COLUMN]
         needed |= {name: key for name in fields if name not in needed and name not in recipe.columns}
     return needed
 
@@ -202,6 +207,10 @@ def _fill_splits(rows: list[SourceRow], chunk: Chunk, source: Source, table: str
         if row.split is None and not row.fault:
             what = "The row's path has" if source.split == BY_PATHS else f"The row's split, {text[:40]!r}, is"
             row.fault = BadSample("unreadable", f"{what} none of train, restval, val, validation, dev and test.")
+        elif source.split == BY_PATHS and source.caption == FOLDER_COLUMN and not table and not row.fault:
+            folder = posixpath.dirname(str(row.media[0]))
+            if split_of_paths("", f"{folder}/") and not split_of_paths("", f"{posixpath.dirname(folder)}/"):
+                row.fault = BadSample("no_caption", "The file is in its split's own folder, and not in a class's.")
 
 
 def _rows(chunk: Chunk, recipe: Recipe, label: str) -> list[SourceRow]:

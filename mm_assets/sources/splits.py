@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from mm_assets.sources.lookups import folded
 from mm_assets.urls import is_url
 
 SPLITS = ("train", "val", "test")
@@ -14,20 +15,32 @@ BY_PATHS = "paths"
 
 _NAMES = {
     **dict.fromkeys(("train", "training", "restval", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval", "evaluation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _WORD = re.compile(r"[^\W\d_]+")
 
 
-@lru_cache(maxsize=4096)
 def split_named(text: str) -> str | None:
-    """The split of the first such word, as in `Validation`, `train2017` or `captions_val.json`."""
-    return next((_NAMES[word] for word in _WORD.findall(text.lower()) if word in _NAMES), None)
+    """The split of a cell or a name, such as `Validation` or `captions_val2017.json`. `train_test_split` has none."""
+    return _read(text)[0]
 
 
 def split_of_paths(table: str, media: str) -> str | None:
-    """The outermost name decides, so the class `test_tube` in the folder `train` is for training."""
-    return split_named(table) or (
-        None if is_url(media) else split_named(media.rpartition("/")[0]) or split_named(media)
-    )
+    """A name that is only a split's beats one that has other words too, such as `flux-dev`; else the outermost wins."""
+    *above, name = table.split("/")
+    *folders, file = ("" if is_url(media) else media.replace("\\", "/")).split("/")
+    names = (*filter(_is_bare, above), name, *filter(_is_bare, folders), *above, *folders, file)
+    return next(filter(None, map(split_named, names)), None)
+
+
+def _is_bare(name: str) -> bool:
+    return _read(name)[1]
+
+
+@lru_cache(maxsize=4096)
+def _read(name: str) -> tuple[str | None, bool]:
+    """Its split, and whether it has no other word."""
+    words = _WORD.findall(folded(name))
+    splits = {_NAMES[word] for word in words if word in _NAMES}
+    return (splits.pop(), len(words) == 1) if len(splits) == 1 else (None, False)

@@ -58,7 +58,8 @@ def _guessed(data: bytes, label: str, notes: Notes) -> str:
         notes.warn(
             "encoding",
             f"{label} is not Unicode, and was read as {encoding.removeprefix('sloppy-')}: {example!r}. "
-            "Set source.encoding: to that if the text is right, or else to the files' own, such as shift_jis or gbk.",
+            "Set source.encoding: to that if the text is right, or else to the files' own, such as shift_jis or gbk. "
+            "If the file should be UTF-8, `utf-8` there shows the bytes that are not.",
         )
     return well_formed(text) if encoding == "utf-8-variants" else text
 

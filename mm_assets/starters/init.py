@@ -8,6 +8,8 @@ import os
 import re
 from array import array
 from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,12 +19,13 @@ from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.pipelines import named_pipeline
 from mm_assets.errors import BadSample, UsageError
 from mm_assets.fingerprints import hash64
+from mm_assets.media.probe import probe
 from mm_assets.planning.sizes import estimate
 from mm_assets.recipe import Recipe, make_recipe
 from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
 from mm_assets.sources.guess import Guess, guess_source
-from mm_assets.sources.keys import Hashes, media_names, naming, validation_ranks
+from mm_assets.sources.keys import Hashes, group_links, linked, media_names, naming, validation_ranks
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.notes import Notes
 from mm_assets.sources.rows import read_rows
@@ -33,10 +36,10 @@ from mm_assets.words import counted
 _SHARD_BYTES = 1e9
 _T5_SMALL = {"text": Identity("t5", "google-t5/t5-small", "", width=512)}
 _VALIDATION_SHARE, _VALIDATION_ROWS = 0.02, 2000
+_SLACK = 1.0
+"""Seconds by which a file that was cut may differ from its span."""
 
-_CAPTION_ADVICE = (
-    "Beside a picture a.jpg, its caption belongs in a.txt. For one caption for all rows, set captions.template."
-)
+_CAPTION_ADVICE = "For one caption for all rows, set captions.template."
 # An example for the keys that are shown even where they are not set, and what each means.
 _SOURCE_KEYS = {
     "encoding": ("cp1252", "of the table or the caption files, if not Unicode"),
@@ -95,6 +98,16 @@ def write_recipe(
 
     places = {"path": source} | ({"root": guess.source["root"]} if "root" in guess.source else {})
     found = guess.source | {key: from_recipe(place) for key, place in places.items()}
+    warnings = list(guess.warnings)
+    if "start" in found:
+        times = f"{found['start']!r} and {found['end']!r}"
+        if _are_cut_already(guess, source):
+            del found["start"], found["end"]
+            warnings.append(f"The videos are as long as the spans in {times}, so they are taken for cut already.")
+        elif task != guess.task:
+            raise UsageError(f"Each row is a clip of its video, by {times}. Only `--task diffusion` cuts clips.")
+        else:
+            warnings.append(f"Each row is cut from its video by {times}. If the files are cut already, remove those.")
     data = {
         "name": _name(source),
         "task": task,
@@ -117,12 +130,24 @@ def write_recipe(
         pipeline = graph.pipeline(recipe)
         models = {role: each.identify(None) for role, each in pipeline.models().items()} if model else _T5_SMALL
         size = max(1, int(float(f"{_SHARD_BYTES / estimate(pipeline, examples, models)[pipeline.last]:.2g}")))
-    groups, warnings = _rehearse(recipe)
+    groups, said = _rehearse(recipe)
     validation = 0.0 if recipe.source.split else _validation_share(groups, guess.rows)
     recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": validation})
     folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(_text(recipe, guess), encoding="utf-8")
-    return Initialised(path, guess, recipe, guess.warnings + warnings)
+    path.write_text(_text(recipe, guess, found), encoding="utf-8")
+    return Initialised(path, guess, recipe, warnings + said)
+
+
+def _are_cut_already(guess: Guess, source: str) -> bool:
+    """MSR-VTT and Kinetics give each clip's times in the film that it was cut from."""
+    data = {"name": "guess", "output": "out", "source": {"path": source, **guess.source}}
+    locator, fits = Locator(recipe := make_recipe(data, Path.cwd())), []
+    for row in (row for row in guess.examples if not row.fault):
+        start, end = row.span or (0, None)
+        if start > _SLACK and end and isinstance(cell := row.media[0], str) and (file := locator.local_path(cell)):
+            with suppress(BadSample):
+                fits.append(abs((probe(file, recipe.limits).duration or 0) - (end - start)) <= _SLACK)
+    return 2 * sum(fits) > len(fits)
 
 
 def _name(source: str) -> str:
@@ -133,26 +158,32 @@ def _name(source: str) -> str:
 def _rehearse(recipe: Recipe) -> tuple[Hashes, list[str]]:
     """The groups of the rows that can be used, and what a build would say of the others and of the source."""
     locator, groups, notes, rows = Locator(recipe), array("Q"), Notes(), 0
+    links, splits, by_media = array("Q"), set[str | None](), recipe.source.groups_by_media
     faults: Counter[str] = Counter()
     first: dict[str, str] = {}
     for row in (row for chunk in read_rows(recipe, notes) for row in chunk):
         rows += 1
         lost = (cell for cell in row.media if isinstance(cell, str) and locator.signature(cell) == "missing")
         if not (fault := row.fault) and not (row.conversation or any(text.strip() for text in row.texts)):
-            fault = BadSample("no_caption", _CAPTION_ADVICE)
+            cause = "The cell is empty." if row.table else "Beside a picture a.jpg, its caption belongs in a.txt."
+            fault = BadSample("no_caption", f"{cause} {_CAPTION_ADVICE}")
         if not fault and (cell := next(lost, None)):
             fault = BadSample("missing", f"There is no file {public_url(cell)[:200]!r}. Check source.root.")
         if fault:
             faults[fault.reason] += 1
             first.setdefault(fault.reason, fault.detail)
         else:
-            groups.append(hash64(naming(row, media_names(row), recipe.source.groups_by_media).group))
+            groups.append(hash64(naming(row, names := media_names(row), by_media).group))
+            links.extend(group_links(row, names) if by_media else ())
+            splits.add(row.split)
     said = [
         f"{count:,} of {counted(rows, 'row')} will be set aside as {why}. {first[why]}" for why, count in faults.items()
     ]
     if faults.total() > recipe.max_rejected * rows:
         said.append("That is more than max_rejected allows, so a build would publish nothing.")
-    return np.frombuffer(groups, np.uint64), [*notes.warnings.values(), *said]
+    if recipe.source.split and "val" not in splits:
+        said.append("The source's splits have no `val`, which NeMo needs. Set `validation` to take one from `train`.")
+    return linked(np.frombuffer(groups, np.uint64), links), [*notes.warnings.values(), *said]
 
 
 def _validation_share(groups: Hashes, rows: int) -> float:
@@ -173,7 +204,7 @@ def _quoted(value: object) -> str:
     return readable if readable.isprintable() else json.dumps(value)
 
 
-def _text(recipe: Recipe, guess: Guess) -> str:
+def _text(recipe: Recipe, guess: Guess, found: Container[str]) -> str:
     source, share = recipe.source, np.format_float_positional(recipe.validation, trim="0")
     lines = [
         f"# {guess.rows:,} rows, with the columns {_quoted(guess.columns)}.",
@@ -184,7 +215,7 @@ def _text(recipe: Recipe, guess: Guess) -> str:
         f"  path: {_quoted(source.path)}",
     ]
     for key, (example, meaning) in _SOURCE_KEYS.items():
-        if key in guess.source:
+        if key in found:
             lines.append(f"  {key}: {_quoted(getattr(source, key))}" + (f"   # {meaning}" if meaning else ""))
         elif example:
             lines.append(f"  # {key}: {example}   # {meaning}")

@@ -3,12 +3,15 @@
 import csv
 
 import datasets
+import networkx
+import numpy as np
 import pytest
 import yaml
 from transformers import AutoTokenizer
 
 from mm_assets.errors import DatasetError, RecipeError
 from mm_assets.shards.dataset import Dataset
+from mm_assets.sources.keys import linked
 from mm_assets.training import clip_loader, open_dataset
 from mm_assets.training.lightning import DataModule
 from tests.projects import Project, tiny_t5
@@ -96,6 +99,15 @@ def test_rows_about_one_picture_stay_together_though_each_has_its_own_key(tmp_pa
     assert (set(found), together.warnings) == ({"train", "val"}, [])
 
 
+def test_groups_that_share_any_file_are_joined_as_a_graphs_components():
+    random = np.random.default_rng(0)
+    hashes, pairs = random.integers(0, 2**64, 300, np.uint64), random.integers(0, 300, (200, 2))
+    graph = networkx.empty_graph(300)
+    graph.add_edges_from(pairs.tolist())
+    least = [hashes[list(networkx.node_connected_component(graph, node))].min() for node in graph]
+    assert linked(hashes, hashes[pairs].ravel().tolist()).tolist() == least
+
+
 def test_a_group_that_the_source_divides_is_held_out_whole_with_a_warning(tmp_path):
     project = project_with(
         tmp_path / "p", part=["train", "test", "train", "val", "train", "train"], film=[*"aabb", "", ""]
@@ -120,9 +132,12 @@ def test_a_row_of_an_unknown_split_is_never_trained_on(tmp_path, cell):
         ("photos/Test/a.jpg", "test"),
         ("dev_001.jpg", "val"),
         ("contest/valley.jpg", None),
+        ("flux-dev/test/a.jpg", "test"),
+        ("train_val/val/a.jpg", "val"),
+        ("train_test_split/a.jpg", None),
     ],
 )
-def test_the_outermost_name_of_a_path_gives_its_split(tmp_path, name, split):
+def test_the_plainest_and_outermost_name_of_a_path_gives_its_split(tmp_path, name, split):
     write_files(tmp_path / "train", {name: b"x"})
     assert [row.split for row in rows_of(tmp_path, "train", split="paths")] == [split]
 
