@@ -118,6 +118,8 @@ def describe_function(function: Callable[..., Any]) -> bytes:
 def serve(numbers: str, preload: str) -> None:
     parent, job_ring, job_line, result_ring, result_line = map(int, numbers.split(","))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # In a script's background job, Dagster ignores SIGTERM, and that is inherited.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with(parent)
     # A thread of the parent that waits for a core keeps the GIL from all the others, the encoder's among them.
     # Yielding is safe only where the wait can be kept out of `limits.decode_seconds`.
