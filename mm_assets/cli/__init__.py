@@ -12,10 +12,11 @@ import sys
 
 def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
     """A path goes out as the bytes that it came as. Any other character that the encoding lacks is escaped."""
+    assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.lookup_error("backslashreplace")(error)
+        return codecs.backslashreplace_errors(error)
 
 
 def main() -> None:
