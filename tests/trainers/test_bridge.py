@@ -126,5 +126,6 @@ def test_a_pickle_that_hands_torch_a_call_runs_nothing(tmp_path):
     ],
 )
 def test_what_megatron_bridge_would_train_wrongly_on_is_warned_of(tmp_path, name, settings, warning):
-    (found,) = pipeline_project(tmp_path, name, rows=1, layout="bridge", **settings).status().warnings
-    assert warning in found
+    found = pipeline_project(tmp_path, name, rows=1, layout="bridge", **settings).status().warnings
+    # Another VAE than the pipeline's is warned of under any layout.
+    assert [warning in each for each in found if "video_encoder.model is" not in each] == [True]
