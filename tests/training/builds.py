@@ -1,5 +1,6 @@
 """Small sources of the `clip`, `control` and `conversation` tasks, really built."""
 
+import functools
 import io
 import json
 
@@ -42,8 +43,9 @@ def write_conversations(folder, records):
     return folder / "llava.json"
 
 
+@functools.cache
 def grey_video(lossless=False):
-    """Five frames, of which number n has the level 40 n."""
+    """Five frames, of which number n has the level 40 n. x264 may write other bytes each time."""
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as container:
         stream = container.add_stream("png" if lossless else "libx264", 10, width=64, height=32)
