@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mm_assets.errors import MMAssetsError
     from mm_assets.exporting.folder import ExportResult, export
-    from mm_assets.items import Item, Reject
+    from mm_assets.items import Failure, Item, Reject
     from mm_assets.orchestration.building import build
     from mm_assets.orchestration.factory import build_definitions
     from mm_assets.orchestration.resources import ComputeResource, TextEncoderResource, VideoEncoderResource
@@ -20,6 +20,7 @@ __all__ = [
     "BuildResult",
     "ComputeResource",
     "ExportResult",
+    "Failure",
     "Item",
     "MMAssetsError",
     "Recipe",
@@ -38,6 +39,7 @@ _MODULES = {
     "BuildResult": "report.summary",
     "ComputeResource": "orchestration.resources",
     "ExportResult": "exporting.folder",
+    "Failure": "items",
     "Item": "items",
     "MMAssetsError": "errors",
     "Recipe": "recipe",

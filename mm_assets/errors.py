@@ -18,8 +18,9 @@ Reason = Literal[
     "filtered",
     "bad_conversation",
     "excluded",
+    "duplicate",
 ]
-CHOSEN = ("filtered", "excluded")
+CHOSEN = ("filtered", "excluded", "duplicate")
 """The reasons for which a row is left out on purpose. Any other row that is set aside is faulty."""
 
 
@@ -45,6 +46,10 @@ class BuildError(MMAssetsError):
 
 class Damaged(BuildError):
     """One of the build's own files is not as it was written. Planning again has it made anew."""
+
+
+class Interrupted(BuildError):
+    """Something outside the build has failed for now. The results that were made until then are good."""
 
 
 class Unfit(BuildError):

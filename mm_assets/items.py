@@ -25,3 +25,10 @@ class Reject:
     """In the place of a value: the row is left out as `filtered`, and `reason` is published with it."""
 
     reason: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """In the place of a value that cannot be had now, as in an outage: the step fails, and keeps its other values."""
+
+    reason: str

@@ -52,8 +52,8 @@ def test_the_engine_names_no_stage_and_no_task():
     nodes = (node for file in PACKAGE.glob("engine/*.py") for node in ast.walk(ast.parse(file.read_text())))
     texts = {node.value for node in nodes if isinstance(node, ast.Constant)}
     assert "work/plan" in texts
-    # A row has a field `conversation`.
-    assert texts & NAMES == {"conversation"}
+    # A row has fields of these names.
+    assert texts & NAMES == {"conversation", "clip"}
 
 
 def test_no_context_variable_steers_a_build():

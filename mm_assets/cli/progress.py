@@ -35,7 +35,7 @@ class _Figures(ProgressColumn):
 
 class _Bars(Listener):
     def __init__(self, progress: Progress, prefix: str = "") -> None:
-        self._progress, self._prefix = progress, prefix
+        self._progress, self._prefix, self._token = progress, prefix, ""
         self._bars: dict[str, Task] = {}
         self._rows: dict[tuple[str, str], int] = {}
         self._shares: dict[tuple[str, str], float] = {}
@@ -45,8 +45,14 @@ class _Bars(Listener):
         self._progress.console.print(self._prefix + message, markup=False, highlight=False, soft_wrap=True)
 
     def planned(self, plan: Plan, due: Due) -> None:
-        self.note(f"Planned {plan.rows:,} rows. Shards out of date: {len(due):,} of {len(plan.shards):,}.")
+        """A build that has phases calls it again for each."""
+        if self._token != plan.token:
+            self.note(f"Planned {plan.rows:,} rows. Shards out of date: {len(due):,} of {len(plan.shards):,}.")
+        self._token, self._shares = plan.token, {}
         self._rows = {(stage, shard): plan.by_name[shard].rows for shard, stages in due.items() for stage in stages}
+        for bar in (bar for bar in self._bars.values() if not bar.finished):
+            self._progress.remove_task(bar.id)
+        self._bars = {}
         for stage in plan.settings:
             if total := sum(rows for (its_stage, _), rows in self._rows.items() if its_stage == stage):
                 self._progress.add_task(stage, start=False, total=total)

@@ -72,7 +72,7 @@ def _summary(found: dict[str, Any]) -> Lines:
     yield "samples", f"{found['samples']:,} ({splits})"
     yield "shards", f"{found['shards']:,}, {readable_size(found['bytes'])}"
     for role, name in found["models"].items():
-        yield f"{role} encoder", name
+        yield role if role.startswith("column ") else f"{role} encoder", name
     yield from _under("tensors", [f"{name}: {dtype}" for name, dtype in found["tensors"].items()])
     if found["longest_sequence"]:
         yield "captions cut", f"{found['truncated']:,}"
@@ -80,6 +80,7 @@ def _summary(found: dict[str, Any]) -> Lines:
     for group in found["set_aside"]:
         example = "".join(f", such as {row['key']}: {row['detail']}" for row in group["examples"][:1])
         yield group["reason"], f"{counted(group['count'], 'row')}{example}"
+    yield from _under("clips left out", [f"{count:,} {reason}" for reason, count in found["rejected_clips"].items()])
     yield from _provenance(found["provenance"]) if found["provenance"] else [("built", "not recorded")]
     yield "path", found["path"]
     if found["report"]:
@@ -107,10 +108,18 @@ def _story(told: dict[str, Any]) -> Lines:
         members = ", ".join(f"{suffix} {readable_size(size)}" for suffix, size in told["files"].items())
         yield "packed_shards", f"{told['shard']}, from byte {told['samples'][0]['offset']:,}"
         yield "", f"{told['member']}: {members}"
+    shots = (sample for sample in told.get("samples", []) if "caption" in sample)
+    yield from _under("clips", [f"{shot['clip']}, from {shot['start']:g} s: {shot['caption']}" for shot in shots])
+    yield from _under("clips left out", list(map(_left_out, told.get("rejected_clips", []))))
     rejects = [f"row {reject['row']:,}, {reject['reason']}: {reject['detail']}" for reject in told["rejects"]]
     yield from _under("also set aside" if told["status"] == "packed" else "why", rejects)
     yield from _under("what to do", list(dict.fromkeys(reject["advice"] for reject in told["rejects"])))
     yield from _under("saved", told.get("saved", []))
+
+
+def _left_out(clip: dict[str, Any]) -> str:
+    span = "" if clip["start"] is None else f", {clip['start']:g} to {clip['end']:g} s"
+    return f"{clip['clip']}{span}, {clip['reason']}: {clip['detail']}"
 
 
 def _source(source: dict[str, Any]) -> Lines:

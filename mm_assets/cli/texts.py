@@ -30,6 +30,9 @@ def build_text(result: BuildResult) -> str:
     for reason, count in sorted(result.rejected_by_reason.items(), key=lambda item: -item[1]):
         key, detail = result.rejected_examples[reason]
         lines.append(f"  {count:,} {reason}, such as {key[:200]}: {detail}")
+    if result.rejected_clips:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in result.rejected_clips.items())
+        lines.append(f"Clips left out, listed in rejected_clips.parquet: {reasons}.")
     if result.dropped_by_transform:
         lines.append(f"Dropped by source.transform, before these: {counted(result.dropped_by_transform, 'row')}.")
     if result.truncated:
@@ -51,8 +54,9 @@ def build_text(result: BuildResult) -> str:
 
 
 def rank_text(result: RankResult, publishing: str) -> str:
+    state = "ready for duplicates, which waits for other ranks. Launch them all again" if result.waits else "up to date"
     lines = [
-        f"Rank {result.rank} of {result.world_size} has its {counted(result.shards_taken, 'shard')} up to date. "
+        f"Rank {result.rank} of {result.world_size} has its {counted(result.shards_taken, 'shard')} {state}. "
         f"Encoded {counted(result.texts_encoded, 'text')} and {result.media_encoded:,} media, and wrote "
         f"{counted(result.shards_written, 'shard')}, in {result.seconds:.1f} s.",
         *_computed_lines("Computed", result.computed),

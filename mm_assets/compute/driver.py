@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from mm_assets.compute.allocation import UNUSED_GPU
 from mm_assets.compute.background import Background
 from mm_assets.compute.runner import Runner
 from mm_assets.encoders.models import Model
+from mm_assets.engine.freshness import Freshness, pending_in
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.progress import Due, Listener
 from mm_assets.engine.receipts import Receipt
-from mm_assets.engine.running import StageCall, require_planned
+from mm_assets.engine.running import StageCall, output_of, require_planned
 from mm_assets.engine.stage import Stage
+from mm_assets.engine.whole import decision_of, is_whole_due, next_phase, run_whole
 
 _MOST_WAVES = 32
 # At the end of each step the workers wait for the last shard, so a wave has several for each.
@@ -56,13 +59,49 @@ class Driver:
 
     def run(self, runner: Runner, models: Models, workers: int) -> None:
         """All that is due, with no one else to call the steps."""
-        self._listener.planned(self.plan, self._due)
+        for _ in self.phases(lambda: run_whole(self._pipeline, self.plan)):
+            self.run_phase(runner, models, workers)
+
+    def run_phase(self, runner: Runner, models: Models, workers: int) -> None:
         self.start(runner)
         for wave in self.waves(workers):
             for stage in self._pipeline:
                 if shards := [shard for shard, stages in wave.items() if stage.name in stages]:
                     for _ in self.step(stage.name, shards, models.get(stage.role)):
                         pass
+
+    def phases(self, decide: Callable[[], object]) -> Iterator[Due]:
+        """The caller runs each phase's steps. There is one phase, unless a stage sees the whole dataset.
+
+        `decide` runs that stage. What is due after it is known only then, and may make it due again.
+        """
+        pipeline, pending, decisions = self._pipeline, self._due, list[set[str]]()
+        self._listener.planned(self.plan, pending)
+        if not pipeline.whole:
+            yield pending
+            return
+        freshness = Freshness(output_of(pipeline.recipe), pipeline, self.plan)
+        while phase := next_phase(pipeline, pending):
+            if is_whole := is_whole_due(pipeline, phase):
+                self._listener.note(f"{pipeline.whole.name}: looking at all shards.")
+                decide()
+            else:
+                self.take(phase)
+                yield phase
+            before, states = pending, replace(freshness).states()
+            pending, decision = pending_in(states), decision_of(pipeline, states)
+            # Someone else is at work on the output. Publishing will say so.
+            if decision in decisions if is_whole else pending == before:
+                return
+            decisions += [decision] if is_whole else []
+
+    def take(self, due: Due) -> None:
+        """Turn to other work, with the same workers."""
+        self._background.close(_PATIENCE_SECONDS)
+        self._due, self._background = due, Background(self._pipeline, self.plan, due, self._listener)
+        self._listener.planned(self.plan, due)
+        if self._runner:
+            self._background.start(self._runner)
 
     def step(
         self, stage: str, shards: Sequence[str], model: Model[Any] | None, force: bool = False

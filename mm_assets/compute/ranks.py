@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,8 +15,9 @@ from mm_assets.engine.documents import across, read_document, write_document
 from mm_assets.engine.freshness import Freshness
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import Plan, read_plan
-from mm_assets.engine.progress import SILENT, Listener
+from mm_assets.engine.progress import SILENT, Due, Listener
 from mm_assets.engine.running import output_of
+from mm_assets.engine.whole import NotReady, only, run_whole
 from mm_assets.errors import UsageError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.planning.plan import make_plan
@@ -51,6 +53,8 @@ class RankResult:
     published: bool = False
     tiled: int = 0
     computed: dict[str, int] = field(default_factory=dict)
+    waits: bool = False
+    """It stopped before `duplicates`, since other ranks had not brought their shards so far."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -108,13 +112,35 @@ def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT, retry: b
 
     # Split by place in the plan, not among the shards that are due: those are fewer for a rank that starts late.
     taken = list(plan.by_name)[rank.number :: rank.world_size]
-    states = across(storage, Freshness(storage, pipeline, plan).state, taken)
-    pending = {shard: state.stale for shard, state in zip(taken, states, strict=True) if state.stale}
-    tally = Tally(pipeline)
-    with Driver(pipeline, plan, pending, Listener(tally, listener)) as driver:
-        driver.run(runner, models, width)
+
+    def pending() -> Due:
+        states = across(storage, Freshness(storage, pipeline, plan).state, taken)
+        return {shard: state.stale for shard, state in zip(taken, states, strict=True) if state.stale}
+
+    tally, due, waits = Tally(pipeline), pending(), False
+    with Driver(pipeline, plan, due, Listener(tally, listener)) as driver:
+        if pipeline.whole:
+            with storage.lock(f"{_LAUNCH_LOCK}.{rank.number}"):
+                driver.take(only(due, pipeline.inputs[pipeline.whole.name]))
+                driver.run_phase(runner, models, width)
+            waits = not _decided(pipeline, plan, rank)
+        if not waits:
+            driver.take(pending() if pipeline.whole else due)
+            driver.run_phase(runner, models, width)
     seconds = round(time.perf_counter() - start, 3)
-    return RankResult(rank.number, rank.world_size, len(taken), seconds=seconds, **tally.work())
+    return RankResult(rank.number, rank.world_size, len(taken), seconds=seconds, waits=waits, **tally.work())
+
+
+def _decided(pipeline: Pipeline, plan: Plan, rank: Rank) -> bool:
+    """Wait for the ranks that are at work before the whole stage, then run it. False if some rank has yet to come."""
+    for number in range(rank.world_size):
+        with output_of(pipeline.recipe).lock(f"{_LAUNCH_LOCK}.{number}"):
+            pass
+    with suppress(NotReady):
+        # What a quick rank's later stages have found must not change the decision under the others.
+        run_whole(pipeline, plan, hindsight=False)
+        return True
+    return False
 
 
 def _plan_of_launch(pipeline: Pipeline, storage: Storage, models: Models, rank: Rank, retry: bool) -> Plan:

@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,11 @@ from numpy.typing import NDArray
 
 from mm_assets.encoders.identity import Identity
 from mm_assets.errors import BadSample, BuildError, RecipeError
-from mm_assets.items import Item, Reject
+from mm_assets.items import Failure, Item, Reject
+from mm_assets.recipe.built_ins import BUILT_INS
 from mm_assets.recipe.code import Code, read_code
 from mm_assets.recipe.columns import Column
-from mm_assets.recipe.imports import Imports, imports_of
+from mm_assets.recipe.imports import imports_of
 from mm_assets.recipe.model import EncoderSettings
 from mm_assets.urls import without_secrets
 
@@ -33,6 +34,19 @@ Value = bool | int | float | str | NDArray[Any]
 
 _BATCH_SIZE = 16
 _STORABLE = "a bool, a number, text, a numpy array of numbers, or a Reject"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A column's function or class, once imported."""
+
+    hook: Callable[..., Any]
+    options: dict[str, Any]
+    files: frozenset[str]
+    """The user's own."""
+    active: Callable[[], AbstractContextManager[Any]]
+    """Around each use of the code."""
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,11 @@ class ColumnModel:
 
     def _code(self) -> Code:
         with self._named_in_errors():
+            if ":" not in self.column.use:
+                raise RecipeError(
+                    f"{self.column.use!r} should have the form module:function, such as mine:score, or be a built-in: "
+                    f"{', '.join(BUILT_INS)}."
+                )
             return read_code(self.column.use, self.folder)
 
     @contextmanager
@@ -66,13 +85,20 @@ class ColumnModel:
         except RecipeError as error:
             raise RecipeError(f"The column `{self.name}` cannot be used. {error}") from error.__cause__
 
-    def _make(self, identity: Identity) -> ColumnFunction:
-        code, options, device = self._code(), copy.deepcopy(self.column.options), None
+    def _loaded(self, identity: Identity) -> Loaded:
+        code = self._code()
         imports = imports_of(code, self.column.revision)
         with self._named_in_errors():
             hook = imports.load(self.column.use)
         if {code.digest, self._code().digest} != {identity.fingerprint}:
             raise BuildError(f"The code of the column `{self.name}` has changed since the plan was made. Build again.")
+        return Loaded(
+            hook, copy.deepcopy(self.column.options), frozenset(map(str, code.files.values())), imports.active
+        )
+
+    def _make(self, identity: Identity) -> ColumnFunction:
+        code, device = self._loaded(identity), None
+        hook, options = code.hook, code.options
         signature, is_class = inspect.signature(hook), inspect.isclass(hook)
         if "device" in signature.parameters:
             from mm_assets.encoders.devices import choose_device
@@ -85,31 +111,28 @@ class ColumnModel:
                 f"The column `{self.name}` cannot be used. {self.column.use} does not fit its `options`: {error}."
             ) from None
         try:
-            with imports.active():
+            with code.active():
                 function = hook(**options) if is_class else functools.partial(hook, **options)
         except (Exception, SystemExit) as error:
             raise BuildError(f"The column `{self.name}` failed as it was set up, {_described(error, code)}") from error
         if not callable(function):
             raise RecipeError(f"The column `{self.name}` cannot be used. Give {self.column.use} a `__call__` method.")
         declared = re.findall(r"\w+", str(inspect.signature(function).return_annotation))
-        size = self.column.batch_size
-        return ColumnFunction(
-            self.name, function, code, imports, _BATCH_SIZE if size == "auto" else size, device, "float" in declared
-        )
+        size = (code.batch_size or _BATCH_SIZE) if self.column.batch_size == "auto" else self.column.batch_size
+        return ColumnFunction(self.name, function, code, size, device, "float" in declared)
 
 
 @dataclass(frozen=True)
 class ColumnFunction:
     name: str
     function: Callable[[list[Item]], Any]
-    code: Code
-    imports: Imports
+    code: Loaded
     batch_size: int
     device: str | None
     gives_floats: bool
     """By its return annotation, under which Python's typing lets `0` stand for `0.0`."""
 
-    def compute(self, keys: Sequence[str], items: Sequence[Item]) -> list[Value | BadSample]:
+    def compute(self, keys: Sequence[str], items: Sequence[Item]) -> list[Value | BadSample | Failure]:
         """`keys` name the rows in errors."""
         try:
             results = self._call(items)
@@ -125,7 +148,7 @@ class ColumnFunction:
     def _call(self, items: Sequence[Item]) -> object:
         # The code may change what it is given, and the items may be needed again.
         copies = [Item(item.frames.copy(), copy.deepcopy(item.columns)) for item in items]
-        with self.imports.active():
+        with self.code.active():
             results = self.function(copies)
             is_listing = isinstance(results, Iterable) and not isinstance(results, str | bytes | Mapping | set)
             # A DataFrame would give the names of its columns.
@@ -150,7 +173,9 @@ class ColumnFunction:
             f"{advice} Finished shards are kept."
         )
 
-    def _checked(self, key: str, result: object) -> Value | BadSample:
+    def _checked(self, key: str, result: object) -> Value | BadSample | Failure:
+        if isinstance(result, Failure):
+            return result
         if isinstance(result, np.generic) or (isinstance(result, np.ndarray) and not result.ndim):
             result = result.item()
         if isinstance(result, Reject):
@@ -176,10 +201,10 @@ def _well_formed(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _described(error: BaseException, code: Code) -> str:
+def _described(error: BaseException, code: Loaded) -> str:
     """With the innermost line of the user's own files."""
-    own, frames = set(map(str, code.files.values())), traceback.extract_tb(error.__traceback__)
-    place = next((frame for frame in reversed(frames) if frame.filename in own), frames[-1])
+    frames = traceback.extract_tb(error.__traceback__)
+    place = next((frame for frame in reversed(frames) if frame.filename in code.files), frames[-1])
     return f"at {Path(place.filename).name}, line {place.lineno}: {type(error).__name__}: {without_secrets(str(error))}"
 
 

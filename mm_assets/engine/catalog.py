@@ -13,6 +13,7 @@ from typing import Any
 
 from mm_assets.engine.documents import FILE_NAME, across, new_stem, read_document, write_document
 from mm_assets.engine.parts import Entry, Origin, Part, PartWriter
+from mm_assets.engine.rows import clip_key
 from mm_assets.engine.versions import Span, is_meant, kept_manifests, version_numbers
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.storage import Storage, StoredFile
@@ -59,10 +60,12 @@ def write_listing(storage: Storage, content: str, listing: Listing) -> None:
         write_document(storage, listing_path(content), listing)
 
 
-def samples_in(index: Iterable[Mapping[str, Any]]) -> Samples:
+def samples_in(index: Iterable[Mapping[str, Any]], by_clip: bool) -> Samples:
+    """`by_clip` where the results were made for clips, each as a row of its own."""
     samples = defaultdict(list)
     for row in index:
-        samples[hash64(row["key"])].append((row["offset"], row["size"]))
+        key = clip_key(row["key"], row["clip"]) if by_clip else row["key"]
+        samples[hash64(key)].append((row["offset"], row["size"]))
     return dict(samples)
 
 

@@ -27,7 +27,7 @@ from mm_assets.recipe.model import GEOMETRY_KEYS, LIMIT_KEYS
 
 _MOTION_KEYS = ("frames", "min_frames", "fps", "clips", "decoder")
 _MEDIA_KEYS = (*GEOMETRY_KEYS, "upscale", *_MOTION_KEYS)
-_USUAL_FPS = 25
+_USUAL_FPS, _USUAL_SHOT_SECONDS = 25, 4
 _WAITING_BYTES = 1024**3
 """Decoded frames that may wait for others of their shape."""
 
@@ -62,7 +62,7 @@ class Decoded:
 
 def clip_settings(recipe: Recipe) -> tuple[object, ...]:
     whole = () if recipe.video_encoder.tiling else ("no tiling",)
-    return recipe.media.listed(*_MEDIA_KEYS), recipe.limits.listed(*LIMIT_KEYS), *whole
+    return recipe.media.for_encoders.listed(*_MEDIA_KEYS), recipe.limits.listed(*LIMIT_KEYS), *whole
 
 
 def is_tiled_against(recipe: Recipe, slot: Slot) -> bool:
@@ -71,7 +71,7 @@ def is_tiled_against(recipe: Recipe, slot: Slot) -> bool:
 
 
 def clip_conditions(recipe: Recipe) -> Conditions:
-    media, limit = recipe.media, recipe.limits.pixels
+    media, limit = recipe.media.for_encoders, recipe.limits.pixels
     motion, everything = fingerprint(media.listed(*_MOTION_KEYS)), fingerprint(media.listed(*_MEDIA_KEYS))
 
     # The settings count only through the geometry that they give, so `upscale` leaves large pictures alone.
@@ -123,6 +123,8 @@ def expected_latents(recipe: Recipe, example: Example) -> tuple[float, tuple[int
     windows = max(1.0, available / settings.most_frames) if settings.clips and not recipe.source.end else 1.0
     if settings.clips is not True and settings.clips:
         windows = min(windows, settings.clips)
+    if settings.scenes:
+        windows = max(windows, (probe.duration or 0) / _USUAL_SHOT_SECONDS)
     return windows, grid.latent_shape(grid.longest_clip(min(available, settings.most_frames)), height, width)
 
 
@@ -140,7 +142,7 @@ def decode_clips(
 
     def arguments(names: list[str]) -> Any:
         inputs = (Input(run.media(ref), ref.digest) for ref in rows[names[0]].media[:files])
-        return *inputs, recipe.media, grid, recipe.limits, [rows[name].span for name in names]
+        return *inputs, recipe.media.for_encoders, grid, recipe.limits, [rows[name].span for name in names]
 
     stream = run.decode(job, map(arguments, by_files.values()))
     return _numbered(run.timed("decode", stream), list(by_files.values()))

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from mm_assets.engine.documents import across
+from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
-from mm_assets.engine.receipts import Receipt, lock_name, read_receipt, write_receipt
+from mm_assets.engine.receipts import DECISION, SEEN, Receipt, lock_name, read_receipt, read_rejects, write_receipt
+from mm_assets.engine.stage import Aftermath, WholeStage
 from mm_assets.engine.versions import KeptFiles
 from mm_assets.fingerprints import fingerprint
 from mm_assets.storage import LockHeld, Storage, StoredFile, confirmed
@@ -20,6 +22,7 @@ NEW = "not built yet"
 CHANGED = "its rows, files or settings changed"
 LOST = "a file of it is lost or damaged"
 RETRY = "some rows failed in a way that may pass"
+ELSEWHERE = "it looks at all shards, and some have changed"
 WAITING = "an earlier stage is out of date"
 
 Pending = dict[str, dict[str, str]]
@@ -68,9 +71,48 @@ class Freshness:
                 break
         return state
 
-    def states(self) -> dict[str, ShardState]:
-        names = list(self.plan.by_name)
-        return dict(zip(names, across(self.storage, self.state, names), strict=True))
+    def states(self, hindsight: bool = True) -> dict[str, ShardState]:
+        """Unlike `state`, it notices that other shards have made a whole stage stale, and says so in the first shard.
+
+        With `hindsight`, what the later stages have found can do that too.
+        """
+        names, whole = list(self.plan.by_name), self.pipeline.whole
+        states = dict(zip(names, across(self.storage, self.state, names), strict=True))
+        is_done = whole and states and all(whole.name in state.fresh for state in states.values())
+        if whole and is_done and not self._still_holds(whole, states, hindsight):
+            del states[names[0]].fresh[whole.name]
+            states[names[0]].stale = {whole.name: ELSEWHERE} | states[names[0]].stale
+        return states
+
+    def seen_by_whole(self, states: Mapping[str, ShardState]) -> str:
+        whole = self.pipeline.whole
+        assert whole
+        return fingerprint([(shard, self.expected(whole.name, shard, state.fresh)) for shard, state in states.items()])
+
+    def aftermath(self, shard: str, state: ShardState) -> Aftermath:
+        whole = self.pipeline.whole
+        assert whole
+        reasons: dict[str, str] = {}
+        # A row that the whole stage has dropped since is in a later receipt only from before.
+        for name in reversed((whole.name, *self.pipeline.after(whole.name))):
+            with suppress(DamagedPart):
+                receipt = read_receipt(self.storage, name, shard)
+                reasons |= (
+                    {each["key"]: each["reason"] for each in read_rejects(self.storage, receipt)} if receipt else {}
+                )
+        return Aftermath(reasons, self.pipeline.last in state.fresh)
+
+    def _still_holds(self, whole: WholeStage, states: Mapping[str, ShardState], hindsight: bool) -> bool:
+        receipts, later = [state.fresh[whole.name] for state in states.values()], self.pipeline.after(whole.name)
+        marks = {(receipt.facts[SEEN], receipt.facts[DECISION]) for receipt in receipts}
+        if len(marks) > 1 or marks.pop()[0] != self.seen_by_whole(states):
+            return False
+
+        def is_overtaken(state: ShardState) -> bool:
+            return whole.is_overtaken(self.storage, state.fresh[whole.name], [state.fresh[name] for name in later])
+
+        packed = [state for state in states.values() if hindsight and not state.stale]
+        return not any(across(self.storage, is_overtaken, packed))
 
     def _is_due_again(self, receipt: Receipt, read: Callable[[str], Receipt | None]) -> bool:
         """The first stage fetches the media, so it also runs again for the faults that later stages met."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mm_assets.encoders.models import Model
-from mm_assets.engine.stage import CachedStage, Stage
+from mm_assets.engine.stage import CachedStage, Stage, WholeStage
 from mm_assets.recipe import Recipe
 
 Models = Mapping[str, Model[Any]]
@@ -25,9 +25,15 @@ class Pipeline:
         for stage in stages:
             earlier = {name for before in stage.follows for name in (before, *self.inputs[before])}
             self.inputs[stage.name] = [name for name in self.stages if name in earlier]
+        self.whole = next((stage for stage in stages if isinstance(stage, WholeStage)), None)
+        self.cutter = next((stage.name for stage in stages if stage.cuts), None)
 
     def __iter__(self) -> Iterator[Stage]:
         return iter(self.stages.values())
+
+    def after(self, stage: str | None) -> list[str]:
+        """The stages that `stage` leads to."""
+        return [name for name, inputs in self.inputs.items() if stage in inputs]
 
     def models(self) -> Models:
         """As the recipe sets them."""

@@ -29,7 +29,7 @@ class Listener:
             other.note(message)
 
     def planned(self, plan: Plan, due: Due) -> None:
-        """The work ahead is known."""
+        """The work ahead is known. With `duplicates` it is called again, for the work before and after that stage."""
         for other in self.others:
             other.planned(plan, due)
 

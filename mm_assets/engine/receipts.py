@@ -14,6 +14,9 @@ from mm_assets.storage import Storage, StoredFile
 
 _REJECTS = pa.schema([("key", pa.string()), ("reason", pa.string()), ("detail", pa.string())])
 
+SEEN, DECISION = "seen", "decision"
+"""Facts of a `WholeStage`: digests of all the shards that it saw, and of what it made of them."""
+
 
 @dataclass(frozen=True)
 class Receipt:

@@ -54,6 +54,8 @@ class StoredArray:
 
     digest: str
     read: Callable[[], NDArray[Any]]
+    pixels: int = 0
+    """Of the media that it was made from."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,16 @@ class Row:
     span: tuple[float, float | None] | None
     conversation: dict[str, Any] | None
     arrays: dict[str, StoredArray] = field(default_factory=dict)
+    clip: int | None = None
+    """Its number, where the row is one clip of a row of the source. `key` is then a `clip_key`."""
+
+    @property
+    def source_key(self) -> str:
+        return self.key if self.clip is None else self.key.removesuffix(clip_key("", self.clip))
+
+
+def clip_key(key: str, clip: int) -> str:
+    return f"{key} [clip {clip}]"
 
 
 def rows_digest(rows: list[Row]) -> str:

@@ -124,7 +124,7 @@ def _up_to_date(call: StageCall, storage: Storage, shard: str) -> Receipt:
     if not needs and not all(confirmed(storage, file) for file in planned.files.values()):
         raise BuildError(f"The plan's rows for {shard} are lost or have been replaced. {_PLAN_AGAIN}")
     with discarding_damage(storage), shard_run(call, freshness, shard, state.fresh) as run:
-        receipt = _receipt(run, stage, stage.run(run), freshness.expected(stage.name, shard, state.fresh), start)
+        receipt = receipt_of(run, stage, stage.run(run), freshness.expected(stage.name, shard, state.fresh), start)
     # A part that stays in the catalog still needs its tar.
     if (before := run.previous) and before.catalogued and before.files["part"].path == part_path(receipt):
         borrowed = {role: file for role, file in before.files.items() if role == "tar"}
@@ -135,7 +135,9 @@ def _up_to_date(call: StageCall, storage: Storage, shard: str) -> Receipt:
 
 
 @contextmanager
-def shard_run(call: StageCall, freshness: Freshness, shard: str, fresh: Mapping[str, Receipt]) -> Iterator[ShardRun]:
+def shard_run(
+    call: StageCall, freshness: Freshness, shard: str, fresh: Mapping[str, Receipt], with_rows: bool = True
+) -> Iterator[ShardRun]:
     """The shard as the stage sees it. `fresh` has the receipts of the stages before."""
     storage, stage = freshness.storage, call.definition
     previous = read_receipt(storage, stage.name, shard)
@@ -156,21 +158,25 @@ def shard_run(call: StageCall, freshness: Freshness, shard: str, fresh: Mapping[
             advance=partial(call.listener.advanced, stage.name, shard),
             resources=resources,
         )
-        _load_rows(call.pipeline, run)
+        if with_rows:
+            _load_rows(call.pipeline, run)
         yield run
 
 
 def _load_rows(pipeline: Pipeline, run: ShardRun) -> None:
     """The first stage gets the plan's rows. Any other gets them as each stage before it hands them on."""
     rows = [] if run.inputs else load_rows(run.storage, run.shard.files["rows"])
-    run.rejected = {reject["key"] for receipt in run.inputs.values() for reject in read_rejects(run.storage, receipt)}
+    # A stage that cuts hands on only good clips, and a clip's key must not be taken for a row's.
+    judges = pipeline.after(pipeline.cutter) if pipeline.cutter in run.inputs else run.inputs
+    receipts = (receipt for name, receipt in run.inputs.items() if name in judges)
+    run.rejected = {reject["key"] for receipt in receipts for reject in read_rejects(run.storage, receipt)}
     for name in run.inputs:
         rows = pipeline.stages[name].hand_on(run, rows)
     for row in rows:
         (run.set_aside if row.key in run.rejected else run.rows).append(row)
 
 
-def _receipt(run: ShardRun, stage: Stage, outcome: Outcome, inputs: str, start: float) -> Receipt:
+def receipt_of(run: ShardRun, stage: Stage, outcome: Outcome, inputs: str, start: float) -> Receipt:
     files, rejects = dict(outcome.files), outcome.rejects
     if rejects:
         files["rejects"] = write_rejects(run.storage, f"{run.new_stem()}.rejects.parquet", rejects)
@@ -201,6 +207,8 @@ def _receipt(run: ShardRun, stage: Stage, outcome: Outcome, inputs: str, start: 
         plan=run.plan.token,
         passing=passing,
         doubts_downloads=any(
-            is_doubtful(run.recipe, row, rejects[row.key].reason) for row in run.rows if row.key in rejects
+            is_doubtful(run.recipe, row, rejects[row.key].reason)
+            for row in run.rows
+            if row.key in rejects and row.clip is None
         ),
     )

@@ -17,6 +17,7 @@ from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.recovery import PublishedSample, Recovered
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
+from mm_assets.errors import BuildError
 from mm_assets.media.probe import Probe
 from mm_assets.recipe import Recipe
 from mm_assets.shards.sample import Sample
@@ -59,6 +60,7 @@ class DryRun:
     find: Callable[[Iterable[str]], dict[str, Directory]]
     """Those of the stage's results that are stored and still good, by the part that holds them."""
     built_before: Callable[[], bool]
+    shard: str
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Stage(ABC):
     """Its model makes room by itself when another needs it. If not, it has the GPU alone."""
     shards_at_once = 1
     """In the background. A second keeps the decoders busy while the first is opened, synced and closed."""
+    cuts = False
+    """It hands on a row for each clip: see `engine.cuts`."""
     uses_up: str | None = None
     """A folder of `work/` that earlier stages fill for it. A shard's part of that goes once this stage is done."""
 
@@ -184,3 +188,35 @@ class CachedStage(Stage):
     def recover(self, sample: PublishedSample) -> Iterable[Recovered]:
         """Its results in a sample of a version that the catalog does not list."""
         return ()
+
+
+@dataclass(frozen=True)
+class Aftermath:
+    """What became of a shard's rows in a whole stage and after it, when they last got there."""
+
+    reasons: Mapping[str, str]
+    """Why a row was set aside, by key."""
+    is_complete: bool
+    """The shard is packed as it is today, so its other rows are in the tar."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    digest: str
+    outcome: Callable[[ShardRun], Outcome]
+    """Writes a shard's part of it. The run has no rows."""
+
+
+class WholeStage(Stage):
+    """One asset without partitions, which sees all shards at once. It still leaves a receipt for each."""
+
+    def run(self, run: ShardRun) -> Outcome:
+        raise BuildError(f"{self.name} looks at the whole dataset, and cannot run on one shard.")
+
+    @abstractmethod
+    def judge(self, shards: Iterable[tuple[ShardRun, Aftermath]]) -> Decision:
+        """Each run is open only until the next is asked for."""
+
+    @abstractmethod
+    def is_overtaken(self, storage: Storage, receipt: Receipt, later: Sequence[Receipt]) -> bool:
+        """Whether the later stages of a shard have found what would change its decision."""

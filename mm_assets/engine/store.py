@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mm_assets.engine.lookup import Cached, Places, ResultIndex, find_results, own_parts, part_path, stamps
@@ -13,11 +14,13 @@ from mm_assets.engine.parts import DamagedPart, Directory, Entry, Part, PartWrit
 from mm_assets.engine.recovery import RecoveredPart
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
-from mm_assets.errors import BadSample
+from mm_assets.errors import BadSample, BuildError, Interrupted
 from mm_assets.fingerprints import fingerprint
 from mm_assets.storage import StoredFile, confirmed, sha256_of
 
 T = TypeVar("T")
+
+_SAVE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,12 @@ def update_part(
                     writer.add(Entry(entry.fingerprint, meta, entry.data, entry.piece, entry.sha256))
                 run.advance((len(made) + len(reusable)) / len(wanted))
 
-        add_new([name for name in wanted if name not in reusable])
+        try:
+            add_new([name for name in wanted if name not in reusable])
+        except Interrupted:
+            if writer.directory:
+                writer.finish()
+            raise
         may_stay = [path for path in own if path.startswith("work/") or stage.afterwards != "work"]
         if not writer.directory and (kept := _unchanged_part(run, may_stay, found)):
             return Results(kept, found[kept.path], made, passing)
@@ -97,6 +105,30 @@ def update_part(
         add_new([name for name in wanted if name in reusable and name not in writer.directory])
         with run.timing("write"):
             return Results(writer.finish(), writer.directory, made, passing)
+
+
+def saved_meanwhile(run: ShardRun, stage: Cached, entries: Iterator[Entry]) -> Iterator[Entry]:
+    """For small results that cost much and do not depend on their batch. A kill loses only the last few seconds'."""
+    stamp, unsaved, since = stamps(run.recipe, stage.conditions()), list[Entry](), time.monotonic()
+
+    def save() -> None:
+        with PartWriter(run.storage, f"{run.new_stem()}.arrow") as writer:
+            for entry in unsaved:
+                writer.add(replace(entry, meta=entry.meta | {"conditions": stamp(entry.meta)}))
+            writer.finish()
+        unsaved.clear()
+
+    try:
+        for entry in entries:
+            unsaved += [] if "reason" in entry.meta else [entry]
+            if unsaved and time.monotonic() - since >= _SAVE_SECONDS:
+                save()
+                since = time.monotonic()
+            yield entry
+    except (KeyboardInterrupt, BuildError):
+        if unsaved:
+            save()
+        raise
 
 
 def _unchanged_part(run: ShardRun, own: Sequence[str], found: dict[str, Directory]) -> StoredFile | None:

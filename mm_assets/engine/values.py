@@ -5,6 +5,7 @@ The entry's meta has the value's `type` and its `value`, or an array's `shape`; 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -52,7 +53,7 @@ def with_value(row: Row, column: str, slot: Slot | None, read: Reader | None = N
 
     if "shape" in meta:
         digest = fingerprint(meta["type"], meta["shape"], slot.sha256)
-        return replace(row, arrays=row.arrays | {column: StoredArray(digest, array)})
+        return replace(row, arrays=row.arrays | {column: StoredArray(digest, array, math.prod(meta["source"]))})
     return replace(row, columns=row.columns | {column: meta["value"]}) if "value" in meta else row
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate, count
 from typing import BinaryIO
@@ -30,6 +30,8 @@ def is_animation(image: Image.Image, kind: str) -> bool:
 
 class Animation:
     seeks = False
+
+    key_times: Sequence[float] = ()
 
     def __init__(self, file: BinaryIO, kind: str, image: Image.Image, limits: Limits) -> None:
         self._file, self._kind, self._limits = file, kind, limits

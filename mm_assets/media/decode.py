@@ -125,7 +125,7 @@ def _clips(
     start, end = span[0], math.inf if span[1] is None else span[1]
     frames: Iterator[Frame] = takewhile(lambda frame: frame.time < end - SLACK, playhead.play(start))
     if settings.fps:
-        frames = _at_rate(frames, settings.fps)
+        frames = at_rate(frames, settings.fps)
     full = grid.longest_clip(settings.most_frames)
     # What a short clip leaves over stays in these for the next.
     times: list[float] = []
@@ -178,7 +178,7 @@ def no_frames(start: float, end: float | None) -> BadSample:
     return BadSample("too_short", f"The video has no frames from {start:g} s {until}.")
 
 
-def _at_rate(frames: Iterator[Frame], fps: float) -> Iterator[Frame]:
+def at_rate(frames: Iterator[Frame], fps: float) -> Iterator[Frame]:
     """The frame nearest to each tick of a clock at `fps`, each frame at most once: slower footage is kept whole."""
     first = next(frames, None)
     if first is None:

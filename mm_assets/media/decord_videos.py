@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -22,6 +22,8 @@ class DecordVideo:
     """`video` is the same file as PyAV sees it: decord reports no tags, and would follow a playlist."""
 
     seeks = True
+
+    key_times: Sequence[float] = ()
 
     def __init__(self, source: Source, video: Video) -> None:
         require_decord()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,6 +37,8 @@ class Footage(Protocol):
     extension: str
     rate: float
     """The frame rate that the file states."""
+    key_times: Sequence[float]
+    """Of the key frames, where `listed_times` has come across them."""
 
     @property
     def seeks(self) -> bool:
@@ -63,7 +66,7 @@ class Playhead:
     def play(self, start: float) -> Iterator[Frame]:
         """The frames from the first at or after `start`."""
         behind = bool(self._recent) and self._recent[0].time <= start + SLACK
-        far = behind and start - self._recent[-1].time > self._NEAR and self._footage.seeks
+        far = behind and self._is_far(self._recent[-1].time, start) and self._footage.seeks
         if self._frames is None or not behind or far:
             self._recent = []
             self._frames = self._footage.frames(start)
@@ -80,6 +83,11 @@ class Playhead:
             self._recent = [*self._recent[-2:], frame]
             if frame.time >= start - SLACK:
                 yield frame
+
+    def _is_far(self, now: float, start: float) -> bool:
+        """With no key frame between the two, a seek would go back and decode the same frames again."""
+        keys = self._footage.key_times
+        return start - now > self._NEAR and (not keys or bisect_right(keys, now) < bisect_right(keys, start + SLACK))
 
     def nearest(self, time: float) -> Frame:
         """Of two frames that are equally near, the earlier. Raises BadSample if the footage is damaged there."""

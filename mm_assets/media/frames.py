@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,30 +64,54 @@ class SpacedFrames:
     source: Size
 
 
-def spaced_frames(
-    source: Source, spans: Sequence[Span | None], count: int, short_side: int, limits: Limits
-) -> Iterator[SpacedFrames | BadSample]:
-    """For each span in turn, at most `count` frames from its first to its last; a single one is the middle one.
+@dataclass(frozen=True)
+class FrameRequest:
+    """At most `count` frames of a span, from its first to its last; a single one is the middle one.
 
-    They keep their aspect ratio, and are shrunk to `short_side` but never enlarged. The file is opened once.
+    They keep their aspect ratio, and are shrunk to `short_side` but never enlarged.
+    """
+
+    count: int
+    short_side: int
+
+    @property
+    def folder(self) -> str:
+        """In `work/`. No stage can have this name."""
+        return f"frames-{self.count}x{self.short_side}"
+
+    def geometry(self, source: Size) -> Geometry:
+        scale = min(self.short_side / min(source), 1)
+        size = round(source[0] * scale), round(source[1] * scale)
+        return Geometry(size, size)
+
+
+def spaced_frames(
+    source: Source, spans: Sequence[Span | None], requests: Sequence[FrameRequest], limits: Limits
+) -> Iterator[list[SpacedFrames] | BadSample]:
+    """For each span in turn, the frames of each request, from one pass over the file.
+
+    A picture is cheap to decode again, and answers only the first request. So does a span with damage in the others.
     """
     with open_media(source, limits) as media:
-        scale = min(short_side / min(media.size), 1)
-        size = round(media.size[0] * scale), round(media.size[1] * scale)
-        geometry = Geometry(size, size)
         if isinstance(media, Still):
-            yield from [SpacedFrames(np.array(media.render(geometry)[None], order="C"), media.size)] * len(spans)
+            pixels = np.array(media.render(requests[0].geometry(media.size))[None], order="C")
+            yield from [[SpacedFrames(pixels, media.size)]] * len(spans)
             return
-        times = media.listed_times()
+        times, playhead = media.listed_times(), Playhead(media)
         for span in spans:
             try:
-                if not (pixels := _within(media, times, span, count, geometry)):
+                found: list[SpacedFrames] = []
+                with suppress(*([BadSample] if requests[1:] else [])):
+                    found = _within(media, playhead, times, span, requests)
+                if not found and requests[1:]:
+                    found = _within(media, playhead := Playhead(media), times, span, requests[:1])
+                if not found:
                     # The container listed frames that do not decode, so count those that do.
                     times = [frame.time for frame in media.frames(0)]
-                    pixels = _within(media, times, span, count, geometry)
-                if not pixels:
+                    found = _within(media, playhead := Playhead(media), times, span, requests[:1])
+                if not found:
                     raise damaged("video")
-                yield SpacedFrames(_stacked(pixels), media.size)
+                yield found
             except BadSample as fault:
                 yield fault
 
@@ -95,13 +121,24 @@ def _stacked(pixels: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _within(
-    footage: Footage, times: Sequence[float], span: Span | None, count: int, geometry: Geometry
-) -> list[np.ndarray]:
+    footage: Footage, playhead: Playhead, times: Sequence[float], span: Span | None, requests: Sequence[FrameRequest]
+) -> list[SpacedFrames]:
+    """Empty unless there is a frame at each of the chosen times."""
     start, end = span or (0.0, None)
-    inside = [time for time in times if start - SLACK <= time < (math.inf if end is None else end) - SLACK]
+    inside = times[bisect_left(times, start - SLACK) : bisect_left(times, (math.inf if end is None else end) - SLACK)]
     if times and not inside:
         raise no_frames(start, end)
-    return _at_times(footage, _chosen(inside, count if count > 1 else "middle"), geometry, whole=True)
+    chosen = [_chosen(inside, request.count if request.count > 1 else "middle") for request in requests]
+    pixels: list[list[np.ndarray]] = [[] for _ in requests]
+    for time in sorted(set().union(*chosen)):
+        frame = next(playhead.play(time), None)
+        if frame is None or frame.time > time + SLACK:
+            return []
+        frame.check()
+        for request, its_times, its_pixels in zip(requests, chosen, pixels, strict=True):
+            if count := its_times.count(time):
+                its_pixels += [frame.render(request.geometry(footage.size))] * count
+    return [SpacedFrames(_stacked(each), footage.size) for each in pixels if each]
 
 
 def _chosen(times: Sequence[float], frames: Frames) -> list[float]:
@@ -112,14 +149,12 @@ def _chosen(times: Sequence[float], frames: Frames) -> list[float]:
     return [times[len(times) // 2 if frames == "middle" else -1]]
 
 
-def _at_times(footage: Footage, times: Sequence[float], geometry: Geometry, whole: bool = False) -> list[np.ndarray]:
-    """Empty unless there is a frame at each of the times. With `whole`, a damaged frame is a fault."""
+def _at_times(footage: Footage, times: Sequence[float], geometry: Geometry) -> list[np.ndarray]:
+    """Empty unless there is a frame at each of the times."""
     playhead, pixels = Playhead(footage), []
     for time in times:
         frame = next(playhead.play(time), None)
         if frame is None or frame.time > time + SLACK:
             return []
-        if whole:
-            frame.check()
         pixels.append(frame.render(geometry))
     return pixels

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 from mm_assets.errors import BadSample
 from mm_assets.grid import Grid
 from mm_assets.media.decode import Clip, FirstFrame, decode, decode_first_frames, decode_hints
-from mm_assets.media.frames import SpacedFrames, spaced_frames
+from mm_assets.media.frames import FrameRequest, SpacedFrames, spaced_frames
 from mm_assets.media.hints import blaming_hint
 from mm_assets.media.jpeg import Picture, make_picture
 from mm_assets.media.probe import Probe, check_decodes, probe
+from mm_assets.media.shots import Changes, changes_in
 from mm_assets.recipe.model import Limits, Media
 
 CHANGED = "changed or vanished after it was hashed. The next build reads it anew, unless source.immutable is set."
@@ -117,19 +118,27 @@ def hints_of(job: tuple[Input, Input, Media, Grid, Limits, list[Span]]) -> Itera
         hint.confirm_since(signature)
 
 
-def frames_of(job: tuple[Input, list[Span], int, int, Limits]) -> Iterator[tuple[SpacedFrames | BadSample]]:
+def frames_of(
+    job: tuple[Input, list[Span], list[FrameRequest], Limits],
+) -> Iterator[tuple[list[SpacedFrames] | BadSample]]:
     """An item for each span. Each is used as soon as it arrives, so the file is confirmed before it is given."""
-    media, spans, count, short_side, limits = job
+    media, spans, requests, limits = job
     signature = media.signature()
     media.confirm()
     try:
-        for frames in spaced_frames(media.content, spans, count, short_side, limits):
+        for frames in spaced_frames(media.content, spans, requests, limits):
             if media.signature() != signature:
                 raise _changed()
             yield (frames,)
     except BadSample:
         media.confirm()
         raise
+
+
+def changes_of(job: tuple[Input, Limits]) -> Iterator[Changes]:
+    media, limits = job
+    with media.confirmed():
+        yield from changes_in(media.content, limits)
 
 
 def picture_of(job: tuple[list[Input], Media, Limits]) -> Iterator[Picture]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property, partial
 from itertools import chain
@@ -55,6 +55,8 @@ class Decoded(NamedTuple):
 
 
 class Video:
+    key_times: Sequence[float] = ()
+
     def __init__(self, file: BinaryIO, limits: Limits) -> None:
         self._file, self._limits = file, limits
         self._open()
@@ -162,9 +164,12 @@ class Video:
 
     def listed_times(self) -> list[float]:
         with decoding("video"), open_container(self._file) as container:
-            stamps = [packet.pts for packet, _ in self._packets(container) if packet.size and not packet.is_discard]
+            packets = (packet for packet, _ in self._packets(container) if packet.size and not packet.is_discard)
+            listed = [(packet.pts, packet.is_keyframe) for packet in packets]
+        stamps = [pts for pts, _ in listed]
         if not self._timed or self._origin is None or None in stamps:
             return [number / self.rate for number in range(len(stamps))]
+        self.key_times = sorted((pts - self._origin) * self._tick for pts, key in listed if key and pts is not None)
         return sorted((pts - self._origin) * self._tick for pts in stamps if pts is not None and pts >= self._origin)
 
     def frames(self, start: float) -> Iterator[Frame]:
@@ -213,6 +218,7 @@ class Video:
                 damaged_at = frame
                 continue
             check_pixels((frame.width, frame.height), self._limits)
+            is_unshown = damaged_at is not None and last is not None and not last.is_damaged
             if frame.is_corrupt:
                 damaged_at = max(frame.pts or 0, damaged_at or 0)
             elif frame.key_frame and damaged_at is not None and (last is None or (frame.pts or math.inf) > damaged_at):
@@ -223,6 +229,9 @@ class Video:
             if self._timed and frame.pts is not None and self._origin is not None:
                 stamped = (frame.pts - self._origin) * self._tick
                 time = stamped if last is None or stamped > last.time else time
+            # All frames up to this key frame were lost, so a stand-in shows the damage.
+            if last and is_unshown and damaged_at is None and time > last.time + 1.5 / self.rate:
+                yield last._replace(time=last.time + 1 / self.rate, is_damaged=True)
             # The decoder is a few frames ahead of those that it gives, and only a key frame changes the pixels' shape.
             stated = last.pixel_aspect if last and not frame.key_frame else self._decoder.sample_aspect_ratio
             last = Decoded(frame, time, damaged_at is not None, stated or Fraction(1))

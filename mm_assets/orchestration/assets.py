@@ -13,6 +13,7 @@ from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan, require_plan
 from mm_assets.engine.running import output_of
 from mm_assets.engine.stage import Stage
+from mm_assets.engine.whole import NotReady, run_whole
 from mm_assets.errors import Unfit
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.checks import UP_TO_DATE, checks_of
@@ -28,7 +29,7 @@ from mm_assets.orchestration.history import (
     shard_materialization,
     warnings_check,
 )
-from mm_assets.orchestration.metadata import dataset_metadata, plan_metadata
+from mm_assets.orchestration.metadata import dataset_metadata, plan_metadata, whole_metadata
 from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.resources import encoder_keys, model_of, models_of
 from mm_assets.orchestration.runs import mark_run
@@ -54,7 +55,12 @@ def recipe_assets(
     # The assets bring this resource themselves, so that a user who gives their resources by key need not know of it.
     driving = {Names(pipeline.recipe).of("driving"): driving_resource(command)}
     with internals.without_beta_warnings():
-        stages = [_stage_asset(pipeline, stage, pool, shards_per_run, driving) for stage in pipeline]
+        stages = [
+            _whole_asset(pipeline, stage)
+            if stage is pipeline.whole
+            else _stage_asset(pipeline, stage, pool, shards_per_run, driving)
+            for stage in pipeline
+        ]
     return [_plan_asset(pipeline, command), *stages, _dataset_asset(pipeline)]
 
 
@@ -139,6 +145,25 @@ def _stage_asset(
             run.give_up()
             raise
         yield internals.silent_output(context, key)
+
+    return run_stage
+
+
+def _whole_asset(pipeline: Pipeline, stage: Stage) -> dg.AssetsDefinition:
+    names = Names(pipeline.recipe)
+    deps, key = [names.asset(name) for name in stage.follows], names.asset(stage.name)
+    spec = dg.AssetSpec(key, description=stage.description, deps=deps, group_name=names.group, skippable=True)
+
+    @dg.multi_asset(name=names.of(stage.name), specs=[spec], can_subset=True)
+    def run_stage(context: dg.AssetExecutionContext, config: StageConfig) -> Iterator[dg.MaterializeResult[Any]]:
+        mark_run(context, pipeline.recipe)
+        try:
+            receipts = run_whole(pipeline, require_plan(output_of(pipeline.recipe)), config.force)
+        except NotReady as waiting:
+            context.log.info(str(waiting))
+        else:
+            metadata, version = whole_metadata(receipts), dg.DataVersion(PLAN_VERSION)
+            yield dg.MaterializeResult(asset_key=key, metadata=metadata, data_version=version)
 
     return run_stage
 

@@ -22,6 +22,7 @@ from mm_assets.orchestration.databases import kept_open
 from mm_assets.orchestration.driving import Driving
 from mm_assets.orchestration.factory import recipe_definitions, with_other_resources
 from mm_assets.orchestration.instance import open_instance
+from mm_assets.orchestration.jobs import whole_job
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, Names
 from mm_assets.orchestration.resources import compute_size, models_of, recipe_resources
 from mm_assets.orchestration.runs import ShardRange, close_dead_runs, minding_the_pool, shard_ranges, this_process
@@ -100,17 +101,18 @@ def _run_jobs(
     plan, pending = command.planned.plan, command.planned.pending
     order = instance.get_dynamic_partitions(names.of("shards"))
     due = {shard: pending[shard] for shard in order if shard in pending}
-    listener.planned(plan, due)
-    for warning in plan_warnings(pipeline, plan) if due else ():
-        listener.note(f"Warning: {warning}")
     compute = compute_size(recipe, recipe_resources(pipeline, given)[names.of("compute")])
+    warnings = plan_warnings(pipeline, plan) if due else []
     with Driver(pipeline, plan, due, listener) as command.driver:
-        # Dagster takes a while to set a run up. A compute resource of the caller's is ready only within one.
-        if due and not {"compute", names.of("compute")}.intersection(given):
-            command.driver.start(runner_for(recipe.compute))
-        for wave in command.driver.waves(width_of(compute)) if due else ():
-            for shards in shard_ranges(order, wave, _run_size(compute, len(wave)), _GAP):
-                run("build_shards", shards)
+        for phase in command.driver.phases(lambda: run(whole_job(pipeline))):
+            while warnings:
+                listener.note(f"Warning: {warnings.pop(0)}")
+            # Dagster takes a while to set a run up. A compute resource of the caller's is ready only within one.
+            if phase and not {"compute", names.of("compute")}.intersection(given):
+                command.driver.start(runner_for(recipe.compute))
+            for wave in command.driver.waves(width_of(compute)) if phase else ():
+                for shards in shard_ranges(order, wave, _run_size(compute, len(wave)), _GAP):
+                    run("build_shards", shards)
     unpublished = pending or not is_published(pipeline, output_of(recipe), plan, command.planned.states)
     if unpublished and not run("publish").get_asset_materialization_events():
         raise BuildError("The plan or a shard was changed by someone else during the build. Build again.")

@@ -77,6 +77,8 @@ def _stages_beside(context: dg.AssetExecutionContext, pipeline: Pipeline) -> lis
     chosen = [
         name for name in pipeline.stages if names.asset(name) in assets and (not steps or names.of(name) in steps)
     ]
+    if pipeline.whole and pipeline.whole.name in chosen:
+        return []
     # Dagster keeps two steps in order only if the run has the stages between them too.
     skipped = {name for stage in chosen for name in pipeline.inputs[stage]}.difference(chosen)
     return [] if any(set(chosen).intersection(pipeline.inputs[name]) for name in skipped) else chosen

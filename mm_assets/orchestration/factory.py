@@ -74,7 +74,7 @@ def recipe_definitions(
     jobs = recipe_jobs(pipeline, run_tags, shards_per_run(recipe, chosen[Names(recipe).of("compute")]))
     return dg.Definitions(
         assets=recipe_assets(pipeline, pool, jobs.shards_per_run, command),
-        jobs=[jobs.plan, jobs.shards, jobs.publish],
+        jobs=[jobs.plan, jobs.shards, *jobs.whole, jobs.publish],
         sensors=recipe_sensors(pipeline, jobs),
         schedules=recipe_schedules(pipeline, jobs),
         resources=chosen,

@@ -9,6 +9,8 @@ from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan, read_plan
 from mm_assets.engine.progress import Due
 from mm_assets.engine.running import is_building, output_of
+from mm_assets.engine.whole import decision_of, is_whole_due, next_phase
+from mm_assets.fingerprints import fingerprint
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.history import States, catch_up, register_shards
 from mm_assets.orchestration.jobs import Jobs
@@ -46,7 +48,7 @@ def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
     @dg.sensor(
         name=names.of("finish"),
         description="After `plan` is materialized, builds the shards that are out of date and publishes, once.",
-        jobs=[jobs.shards, jobs.publish],
+        jobs=[jobs.shards, *jobs.whole, jobs.publish],
         # The daemon looks every five seconds, and at five would pass over every other turn.
         minimum_interval_seconds=3,
         default_status=dg.DefaultSensorStatus.RUNNING,
@@ -76,7 +78,10 @@ def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
         if not requests:
             step = "done" if caught_up else "record"
             return dg.SensorResult([], "Nothing is left to launch.", json.dumps({token: step}))
-        step = _STEPS[_STEPS.index(step) + 1] if pending_in(states) else "record"
+        if not pending_in(states):
+            step = "record"
+        else:
+            step = _phase_mark(pipeline, states, step) if pipeline.whole else _STEPS[_STEPS.index(step) + 1]
         return dg.SensorResult(requests, cursor=json.dumps({token: step}))
 
     return finish
@@ -103,18 +108,27 @@ def _next_runs(
         return []
     if not pending_in(states):
         return [dg.RunRequest(f"{plan.token}/publish", job_name=jobs.publish.name, tags=tags)]
-    if step == "publish":
+    due, mark = next_phase(pipeline, _due(pipeline, states, step)), step
+    if step == "publish" or (pipeline.whole and (mark := _phase_mark(pipeline, states, step)) == step):
         return []
+    if is_whole_due(pipeline, due):
+        return [dg.RunRequest(f"{plan.token}/{mark}", job_name=jobs.whole[0].name, tags=tags)]
     order = instance.get_dynamic_partitions(names.of("shards"))
     return [
         dg.RunRequest(
-            f"{plan.token}/{step}/{shards.first}",
+            f"{plan.token}/{mark}/{shards.first}",
             job_name=jobs.shards.name,
             asset_selection=shards.selection(names),
             tags=tags | shards.tags,
         )
-        for shards in shard_ranges(order, _due(pipeline, states, step), jobs.shards_per_run, _GAP)
+        for shards in shard_ranges(order, due, jobs.shards_per_run, _GAP)
     ]
+
+
+def _phase_mark(pipeline: Pipeline, states: States, step: str) -> str:
+    """With a whole stage the steps cannot be counted. Each is known by its work, and is launched once."""
+    due = next_phase(pipeline, _due(pipeline, states, step))
+    return fingerprint([(shard, list(stages)) for shard, stages in due.items()], sorted(decision_of(pipeline, states)))
 
 
 def _due(pipeline: Pipeline, states: States, step: str) -> Due:

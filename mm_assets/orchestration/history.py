@@ -12,12 +12,12 @@ from mm_assets.engine.checks import Verdict
 from mm_assets.engine.freshness import ShardState
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
-from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.receipts import SEEN, Receipt
 from mm_assets.engine.running import output_of
 from mm_assets.engine.versions import version_manifest
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.checks import UP_TO_DATE, checks_of, evaluation
-from mm_assets.orchestration.metadata import as_metadata, dataset_metadata, shard_metadata
+from mm_assets.orchestration.metadata import as_metadata, dataset_metadata, shard_metadata, whole_metadata
 from mm_assets.orchestration.names import Names
 from mm_assets.publishing.dataset import Published, is_published
 from mm_assets.publishing.record import published_warnings
@@ -25,7 +25,9 @@ from mm_assets.recipe import Recipe
 from mm_assets.words import counted
 
 PLAN_VERSION = "plan"
-"""Were it the plan's own, Dagster would call every shard stale. `shard_up_to_date` says which ones really are."""
+"""Were it the plan's own, Dagster would call every shard stale. `shard_up_to_date` says which ones really are.
+
+A stage that sees the whole dataset has this version too."""
 COMPLETE, WARNINGS = "dataset_complete", "dataset_warnings"
 
 States = Mapping[str, ShardState]
@@ -44,7 +46,9 @@ def register_shards(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, ke
 
 def shard_materialization(pipeline: Pipeline, receipt: Receipt) -> dg.AssetMaterialization:
     names = Names(pipeline.recipe)
-    inputs = {names.asset(name): digest for name, digest in (receipt.follows or {"plan": PLAN_VERSION}).items()}
+    whole = pipeline.whole and pipeline.whole.name
+    follows = {name: PLAN_VERSION if name == whole else digest for name, digest in receipt.follows.items()}
+    inputs = {names.asset(name): digest for name, digest in (follows or {"plan": PLAN_VERSION}).items()}
     asset = names.asset(receipt.stage)
     return internals.materialization(asset, receipt.shard, shard_metadata(pipeline, receipt), receipt.digest, inputs)
 
@@ -108,6 +112,9 @@ def _lacking(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, state
     for stage in pipeline.stages:
         asset = names.asset(stage)
         built = {shard: state.fresh[stage] for shard, state in states.items() if stage in state.fresh}
+        if pipeline.stages[stage] is pipeline.whole:
+            yield _whole_events(instance, pipeline, list(built.values()) if len(built) == len(states) else [])
+            continue
         seen = packed if stage == pipeline.last else internals.data_versions(instance, asset) if built else {}
         red = _red_shards(instance, pipeline, stage, published) if built and has_failures else set()
         judged = [internals.shown_verdicts(instance, check) for check in _checks(pipeline, stage) if built]
@@ -135,6 +142,16 @@ def _checks(pipeline: Pipeline, stage: str) -> list[dg.AssetCheckKey]:
 def _shard_events(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, receipt: Receipt) -> Events:
     yield shard_materialization(pipeline, receipt)
     yield from shard_evaluations(instance, pipeline, plan, receipt)
+
+
+def _whole_events(instance: dg.DagsterInstance, pipeline: Pipeline, receipts: list[Receipt]) -> Events:
+    names = Names(pipeline.recipe)
+    for receipt in receipts[:1]:
+        asset, before = names.asset(receipt.stage), names.asset(next(iter(receipt.follows)))
+        shown, newest = internals.latest(instance, asset), internals.latest(instance, before)
+        if newest and not (shown and shown.storage_id > newest.storage_id):
+            inputs, metadata = {before: receipt.facts[SEEN]}, whole_metadata(receipts)
+            yield internals.materialization(asset, None, metadata, PLAN_VERSION, inputs, since=newest.storage_id)
 
 
 def _dataset_events(instance: dg.DagsterInstance, pipeline: Pipeline) -> Events:

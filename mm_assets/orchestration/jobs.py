@@ -1,4 +1,4 @@
-"""The three jobs of a recipe, which the command line and the sensors both run."""
+"""The jobs of a recipe, which the command line and the sensors both run."""
 
 from __future__ import annotations
 
@@ -18,6 +18,13 @@ class Jobs:
     shards: Any
     publish: Any
     shards_per_run: int
+    whole: list[Any]
+    """That of the stage which sees the whole dataset, if there is one."""
+
+
+def whole_job(pipeline: Pipeline) -> str:
+    assert pipeline.whole
+    return f"find_{pipeline.whole.name}"
 
 
 def recipe_jobs(pipeline: Pipeline, run_tags: Mapping[str, Any], shards_per_run: int) -> Jobs:
@@ -38,4 +45,5 @@ def recipe_jobs(pipeline: Pipeline, run_tags: Mapping[str, Any], shards_per_run:
         shards=job("build_shards", "Brings a range of shards up to date.", *pipeline.stages),
         publish=job("publish", "Publishes a version, if every shard matches the plan.", "dataset"),
         shards_per_run=shards_per_run,
+        whole=[job(whole_job(pipeline), whole.description, whole.name)] if (whole := pipeline.whole) else [],
     )

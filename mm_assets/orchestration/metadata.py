@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import dagster as dg
@@ -75,6 +76,15 @@ def shard_metadata(pipeline: Pipeline, receipt: Receipt) -> dict[str, Any]:
     if rejects := {example[0]: example for found in receipts for example in found.examples}:
         shown["rejects"] = Table(("key", "reason", "detail"), list(rejects.values()))
     return as_metadata(shown | {"worker": receipt.worker})
+
+
+def whole_metadata(receipts: Sequence[Receipt]) -> dict[str, Any]:
+    rows, size, seconds = (sum(getattr(receipt, name) for receipt in receipts) for name in ("rows", "bytes", "seconds"))
+    shown = _counts(rows, 0, 0, sum(sum(receipt.rejected.values()) for receipt in receipts), size, seconds)
+    examples = (example for receipt in receipts for example in receipt.examples)
+    if rejects := list(islice(examples, _TABLE_ROWS)):
+        shown["rejects"] = Table(("key", "reason", "detail"), rejects)
+    return as_metadata(shown)
 
 
 def dataset_metadata(published: Published) -> dict[str, Any]:

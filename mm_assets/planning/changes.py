@@ -76,7 +76,8 @@ def describe_changes(draft: Draft, pending: Pending, new_media: npt.NDArray[np.u
 
 def _changed_keys(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in new.items():
-        if isinstance(value, dict) and not prefix and name not in _NOT_SHAPING:
+        is_section = isinstance(value, dict) and isinstance(old.get(name, value), dict)
+        if is_section and not prefix and name not in _NOT_SHAPING:
             yield from _changed_keys(old.get(name) or {}, value, f"{name}.")
         elif value != old.get(name, value) and name not in _NOT_SHAPING:
             yield prefix + name

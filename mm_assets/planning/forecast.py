@@ -49,7 +49,7 @@ class Forecaster:
                 to_make[stage.name] = len(missing)
                 if stage.counts_as == "media" or stage.has_own_file:
                     new_media |= {key for key, results in needs.items() if missing.intersection(results)}
-            rows = stage.foresee(DryRun(storage, plan, find, self._built_before), rows)
+            rows = stage.foresee(DryRun(storage, plan, find, self._built_before, name), rows)
             if stage.name == pipeline.first:
                 same_rows = receipt is not None and receipt.digest == rows_digest(rows)
         return ShardForecast(to_make, new_media, same_rows, same_parts)

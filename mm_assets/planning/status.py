@@ -23,6 +23,7 @@ from mm_assets.publishing.record import published_warnings
 from mm_assets.publishing.warnings import foreseen_warnings
 from mm_assets.recipe import RecipeLike, as_recipe
 from mm_assets.stages import graph
+from mm_assets.words import counted
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,11 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
         up_to_date = is_published(pipeline, storage, plan, states)
         reasons = describe_changes(draft, pending, np.frombuffer(new_media, np.uint64))
         to_compute = {name: to_make[name] for name in pipeline.counted_as("values")}
+        uncut = to_make[pipeline.cutter or ""]
+        if uncut:
+            reasons.append(f"the shots of {counted(uncut, 'file')} are not known yet, and each file counts as one clip")
+        if pipeline.whole and draft.previous and any(pipeline.whole.name in stages for stages in pending.values()):
+            reasons.append(f"{pipeline.whole.name} looks at all shards again, so rows of others may leave or return")
         return Status(
             rows=plan.rows,
             shards=len(plan.shards),
@@ -79,6 +85,6 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
             reasons=reasons or ([] if up_to_date else ["every shard is built, but publishing or tidying up is due"]),
             pending=pending,
             to_compute=to_compute,
-            at_most=any(to_compute[name] for name in pipeline.recipe.columns),
+            at_most=not uncut and any(to_compute[name] for name in pipeline.recipe.columns),
             warnings=published_warnings(storage) if up_to_date else foreseen_warnings(pipeline, storage, plan, states),
         )

@@ -44,13 +44,18 @@ def is_catalogued(pipeline: Pipeline, state: ShardState) -> bool:
     return not any(_is_due(pipeline, state, stage) for stage in _moving(pipeline))
 
 
-def owners_in(freshness: Freshness, stage: CachedStage, shard: str, fresh: Mapping[str, Receipt]) -> Owners:
-    """Whose results the stage needs or keeps for a shard. `fresh` has the receipts of the stages before it."""
+def owners_in(
+    freshness: Freshness, stage: CachedStage, shard: str, fresh: Mapping[str, Receipt], by_clip: bool = True
+) -> Owners:
+    """Whose results the stage needs or keeps for a shard. `fresh` has the receipts of the stages before it.
+
+    Without `by_clip`, a clip's results are its row's.
+    """
     owners, names_of = defaultdict(list), stage.results(freshness.plan)
     with shard_run(StageCall(freshness.pipeline, freshness.plan, stage.name), freshness, shard, fresh) as run:
         for row in (*run.rows, *run.set_aside):
             for name in names_of(row):
-                owners[name].append(hash64(row.key))
+                owners[name].append(hash64(row.key if by_clip else row.source_key))
     return dict(owners)
 
 
@@ -111,7 +116,8 @@ def _moved(freshness: Freshness, stage: CachedStage, state: ShardState, tar: Sto
     owners, old = owners_in(freshness, stage, receipt.shard, state.fresh), receipt.files["part"]
     with Part(storage, old.path) as part:
         tar = tar if stage.is_packed and part.has_data else None
-        samples = samples_in(read_table(storage, packed.files["index"], ["key", "offset", "size"])) if tar else None
+        index = read_table(storage, packed.files["index"], ["key", "clip", "offset", "size"]) if tar else None
+        samples = None if index is None else samples_in(index, freshness.pipeline.cutter is not None)
         everything = {name: owners.get(name, []) for name in part.fingerprints()}
         new = write_catalogued(
             storage, part, everything, tar.sha256 if tar else "", samples, stage.afterwards == "let go"

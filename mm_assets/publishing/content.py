@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from mm_assets.engine.documents import across, read_checked
-from mm_assets.engine.freshness import ShardState
+from mm_assets.engine.freshness import Freshness, ShardState
 from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
@@ -24,6 +24,7 @@ from mm_assets.publishing.record import Record, read_record
 from mm_assets.publishing.rollback import inputs_of
 from mm_assets.publishing.warnings import plan_warnings, returned_warnings, shard_warnings, split_warnings
 from mm_assets.recipe.hooks import is_hook
+from mm_assets.report.illustrations import pictures_for
 from mm_assets.report.page import REPORT, write_report
 from mm_assets.shards.manifest import MANIFEST, Manifest
 from mm_assets.shards.provenance import Provenance, library_versions, now, read_provenance, write_provenance
@@ -43,6 +44,7 @@ class Content:
     states: Mapping[str, ShardState]
     shards: list[WrittenShard]
     rejects: pa.Table
+    rejected_clips: pa.Table | None
     added: list[Contribution]
     run_id: str | None
 
@@ -51,8 +53,11 @@ class Content:
         plan, listed = self.plan, hashlib.sha256()
         for reject in each_reject(self.rejects):
             listed.update(fingerprint(reject.key, reject.row, reject.reason, reject.detail).encode())
+        for batch in () if self.rejected_clips is None else self.rejected_clips.to_batches(10_000):
+            listed.update(fingerprint(batch.to_pylist()).encode())
         models = {role: model.fingerprint for added in self.added for role, model in added.models.items()}
         unpacked = [added.unpacked for added in self.added if added.unpacked]
+        unpacked += [] if self.rejected_clips is None else ["clips"]
         tars = [(shard.name, shard.tar.sha256, shard.index.sha256) for shard in self.shards]
         return fingerprint(plan.name, plan.task, plan.rows, models, tars, listed.hexdigest(), *unpacked)
 
@@ -75,7 +80,8 @@ class Content:
             packed = _receipts(states, self.pipeline.last)
             sections = [stage.report(storage, _receipts(states, stage.name), packed) for stage in self.pipeline]
             previous = max((number for number in version_numbers(storage) if number < version), default=None)
-            write_report(storage, folder, manifest, sections, previous, [*warnings, *self.warnings])
+            pictures = pictures_for(sections, Freshness(storage, self.pipeline, self.plan), states)
+            write_report(storage, folder, manifest, sections, previous, [*warnings, *self.warnings], pictures)
 
         return write_version(
             storage,
@@ -90,6 +96,7 @@ class Content:
             rows=self.plan.rows,
             tensors={name: dtype for added in self.added for name, dtype in added.tensors.items()},
             files={name: content for added in self.added for name, content in added.files().items()},
+            rejected_clips=self.rejected_clips,
             before_manifest=describe,
         )
 
@@ -110,12 +117,12 @@ def built_content(
     pipeline: Pipeline, storage: Storage, plan: Plan, states: Mapping[str, ShardState], run_id: str | None
 ) -> Content:
     """Of shards that all match the plan. Raises `Unfit` if they may not be published."""
-    rejects, packed = gather_rejects(storage, plan, states), _receipts(states, pipeline.last)
+    (rejects, clips), packed = gather_rejects(pipeline, storage, plan, states), _receipts(states, pipeline.last)
     require_fit(pipeline.recipe, plan, sum(receipt.rows for receipt in packed), rejects)
     added = [stage.conclude(storage, plan, _receipts(states, stage.name)) for stage in pipeline]
     shards = sharing_tars(storage, written_shards(pipeline, states))
     across(storage, functools.partial(_check, storage), shards)
-    return Content(pipeline, storage, plan, states, shards, rejects, added, run_id)
+    return Content(pipeline, storage, plan, states, shards, rejects, clips, added, run_id)
 
 
 def _receipts(states: Mapping[str, ShardState], stage: str) -> list[Receipt]:

@@ -24,6 +24,7 @@ from mm_assets.publishing.record import Record, changed_versions, read_record, v
 from mm_assets.publishing.rollback import standing_rollback, write_rollback
 from mm_assets.publishing.versions import HISTORY, expired_versions, remove_old_versions, write_pin
 from mm_assets.publishing.warnings import (
+    clips_removed,
     is_takeover,
     plan_warnings,
     removal_refusal,
@@ -123,10 +124,14 @@ def _succession(content: Content, before: Manifest) -> list[str]:
     """The warnings on replacing `before`. Raises `Unfit` if too many of its rows would go."""
     recipe, removed = content.pipeline.recipe, rows_removed(content.storage, before, content.shards, content.rejects)
     takeover = takeover_warning(content.storage, recipe, content.plan, before)
-    if refusal := removal_refusal(recipe, before, removed):
+    has_shots = content.rejected_clips is not None and before.rejected_clips is not None
+    clips = clips_removed(content.storage, before, content.shards, content.rejects) if has_shots else 0
+    if refusal := removal_refusal(recipe, before, removed) or removal_refusal(recipe, before, clips, of_clips=True):
         whose = f" That version is another recipe's, `{before.name}`: check `output`." if takeover else ""
         raise Unfit(f"Nothing was published: {refusal}{whose}")
-    return list(filter(None, (takeover, removal_warning(before, removed))))
+    return list(
+        filter(None, (takeover, removal_warning(before, removed) or removal_warning(before, clips, of_clips=True)))
+    )
 
 
 def _lasting_warnings(storage: Storage, manifest: Manifest) -> list[str]:

@@ -92,7 +92,7 @@ def _erase_shard(freshness: Freshness, shard: str, rows: set[int], is_affected: 
         with storage.lock(lock_name(stage.name, shard)) if paths and not is_affected else nullcontext():
             if paths and not stays and is_known and isinstance(stage, CachedStage):
                 with suppress(DamagedPart):
-                    owners = owners_in(freshness, stage, shard, fresh)
+                    owners = owners_in(freshness, stage, shard, fresh, by_clip=False)
                     others = {name for name, its_rows in owners.items() if not rows.issuperset(its_rows)}
                     for path in (path for path in paths if path.endswith(".arrow")):
                         _copy_only(storage, path, f"{new_stem(folder)}.arrow", others)

@@ -37,7 +37,8 @@ OUT_OF_REACH = (
     "cache_dir, and other outputs that took results through `reuse`.",
     "Other rows with the same media. Those whose first file is an erased row's first are named; others are not.",
     "Models that were trained on the rows, and trainers that are running now. Start those again.",
-    "The keys themselves, which stay in forgotten.json and rejects.parquet to keep the rows out.",
+    "The keys themselves, which stay in forgotten.json and rejects.parquet to keep the rows out. A row that "
+    "was set aside as a duplicate of one names it too.",
 )
 
 

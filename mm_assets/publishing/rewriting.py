@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,6 +21,7 @@ from mm_assets.engine.catalog import (
     write_listing,
 )
 from mm_assets.engine.parts import DamagedPart, Part
+from mm_assets.engine.rows import clip_key
 from mm_assets.engine.versions import KeptFiles, version_manifest, version_numbers
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.publishing.accounting import each_reject
@@ -30,7 +32,7 @@ from mm_assets.shards import cutting
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.manifest import MANIFEST, Manifest
 from mm_assets.shards.provenance import now, read_provenance, write_provenance
-from mm_assets.shards.version import EMPTY_PROMPT, write_version
+from mm_assets.shards.version import EMPTY_PROMPT, TILED, write_version
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, StoredFile, recording
 
@@ -81,6 +83,7 @@ class Rewriter:
     def _staged(self, old: Manifest, folder: str, staged: str) -> Manifest:
         storage, entries, kept = self.storage, {shard.name: shard for shard in old.shards}, KeptFiles(self.storage)
         shards, cuts = list[WrittenShard](), dict[str, _Cut]()
+        dataset, by_clip = Dataset(storage.url(folder)), old.rejected_clips is not None
         for name, index in cutting.shard_indexes(storage, folder):
             entry, left, stem = entries[name], cutting.without_keys(index, self.keys), f"{FORGETTING}/shards/{name}"
             tar = StoredFile(f"{folder}/{name}", entry.size, entry.sha256, 0)
@@ -90,7 +93,7 @@ class Rewriter:
                 # The versions that shared the old tar share the new one.
                 tar = replace(tar, path=kept.whole(tar.sha256) or tar.path)
                 left, idx = cutting.closed_up(left), cutting.write_offsets(storage, f"{stem}.idx", left)
-                cuts[entry.sha256] = _Cut(tar.sha256 if len(left) else "", samples_in(left.to_pylist()))
+                cuts[entry.sha256] = _Cut(tar.sha256 if len(left) else "", samples_in(left.to_pylist(), by_clip))
             with recording(storage, f"{stem}.parquet") as stream:
                 pq.write_table(left, stream)
             shards.append(
@@ -99,7 +102,7 @@ class Rewriter:
 
         content = fingerprint(old.fingerprint, sorted(self.keys))
         if (listing := read_listing(storage, old.fingerprint)) and not read_listing(storage, content):
-            write_listing(storage, content, self._listing(listing, cuts, folder))
+            write_listing(storage, content, self._listing(listing, cuts, dataset))
 
         def describe(manifest: Manifest) -> None:
             if provenance := read_provenance(storage, folder):
@@ -108,7 +111,7 @@ class Rewriter:
                 erased_at = [*provenance.erased_at, now()]
                 write_provenance(storage, staged, replace(provenance, warnings=warnings, erased_at=erased_at))
 
-        rejects = cutting.without_keys(Dataset(storage.url(folder)).rejects(), self.keys)
+        rejects = cutting.without_keys(dataset.rejects(), self.keys)
         return write_version(
             storage,
             staged,
@@ -121,7 +124,8 @@ class Rewriter:
             rejects=each_reject(rejects),
             rows=sum(shard.rows for shard in shards) + len(rejects),
             tensors=old.tensors,
-            files={name: storage.read(f"{folder}/{name}") for name in old.files if name == EMPTY_PROMPT},
+            files={name: storage.read(f"{folder}/{name}") for name in old.files if name in (EMPTY_PROMPT, TILED)},
+            rejected_clips=cutting.without_keys(dataset.rejected_clips(), self.keys) if by_clip else None,
             in_place={name for name, entry in entries.items() if entry.sha256 not in cuts},
             before_manifest=describe,
         )
@@ -133,9 +137,15 @@ class Rewriter:
         previous = max((number for number in version_numbers(storage) if number < manifest.version), default=None)
         write_report(storage, folder, manifest, [gallery], previous, provenance.warnings if provenance else ())
 
-    def _listing(self, old: Listing, cuts: Mapping[str, _Cut], folder: str) -> Listing:
+    def _listing(self, old: Listing, cuts: Mapping[str, _Cut], dataset: Dataset) -> Listing:
+        rows = set(map(hash64, self.keys))
+        for table in (dataset.index(["key", "clip"]), dataset.rejected_clips()):
+            erased = table.filter(pc.is_in(table["key"], pa.array(list(self.keys), pa.string()))).to_pylist()
+            rows |= {hash64(clip_key(each["key"], each["clip"])) for each in erased}
+        part = partial(self._part, dataset, rows)
+
         def parts_of(name: str, shard: ListedShard) -> dict[str, str]:
-            found = {stage: self._part(path, cuts.get(shard.tar), folder, name) for stage, path in shard.parts.items()}
+            found = {stage: part(path, cuts.get(shard.tar), name) for stage, path in shard.parts.items()}
             return {stage: path for stage, path in found.items() if path}
 
         shards = {
@@ -144,12 +154,12 @@ class Rewriter:
             else replace(shard, parts=parts_of(name, shard))
             for name, shard in old.shards.items()
         }
-        return Listing(shards, list(filter(None, (self._part(path, None, folder, "") for path in old.originals))))
+        return Listing(shards, list(filter(None, (part(path, None, "") for path in old.originals))))
 
-    def _part(self, path: str, cut: _Cut | None, folder: str, shard: str) -> str | None:
-        """The part of the catalog without the results that only the forgotten rows had. A damaged one is dropped."""
+    def _part(self, dataset: Dataset, rows: set[int], path: str, cut: _Cut | None, shard: str) -> str | None:
+        """The part of the catalog without the results that only the forgotten `rows` had. A damaged one is dropped."""
         if path not in self._parts:
-            self._parts[path], rows = None, set(map(hash64, self.keys))
+            self._parts[path], folder = None, f"versions/{dataset.manifest.version}"
             with suppress(DamagedPart), Part(self.storage, path) as part:
                 origins = {name: part.slots(name)[0].origin for name in part.fingerprints()}
                 before = {name: origin.rows if origin else [] for name, origin in origins.items()}
@@ -161,7 +171,9 @@ class Rewriter:
                     indexes = (
                         index for name, index in cutting.shard_indexes(self.storage, folder) if name == f"{shard}.tar"
                     )
-                    cut = _Cut(part.tar, samples_in(next(indexes).to_pylist()))
+                    cut = _Cut(
+                        part.tar, samples_in(next(indexes).to_pylist(), dataset.manifest.rejected_clips is not None)
+                    )
                 owners = {name: its for name, its in after.items() if its or not before[name]}
                 tar, samples = (cut.tar, cut.samples) if cut and part.tar else ("", None)
                 self._parts[path] = write_catalogued(self.storage, part, owners, tar, samples).path

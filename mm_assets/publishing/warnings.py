@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
@@ -10,12 +11,13 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mm_assets.engine.cuts import DAMAGED
 from mm_assets.engine.documents import read_batches, read_table
 from mm_assets.engine.freshness import ShardState
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.versions import version_manifest, version_numbers
-from mm_assets.errors import DatasetError
+from mm_assets.errors import CHOSEN, DatasetError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.publishing.forgotten import read_forgotten
 from mm_assets.publishing.rollback import Rollback, standing_rollback
@@ -25,7 +27,7 @@ from mm_assets.report.excerpts import excerpt
 from mm_assets.report.tables import Table
 from mm_assets.shards.manifest import Manifest
 from mm_assets.shards.provenance import read_provenance
-from mm_assets.shards.version import INDEX
+from mm_assets.shards.version import INDEX, REJECTED_CLIPS
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, open_storage
 from mm_assets.words import counted, some
@@ -51,6 +53,15 @@ def shard_warnings(pipeline: Pipeline, states: Mapping[str, ShardState]) -> Iter
     """Of the shards that are built."""
     for stage in pipeline:
         yield from stage.warnings([state.fresh[stage.name] for state in states.values() if stage.name in state.fresh])
+    on_clips, faults = pipeline.after(pipeline.cutter), Counter[str]()
+    for receipt in (state.fresh[name] for state in states.values() for name in on_clips if name in state.fresh):
+        faults.update({reason: count for reason, count in receipt.rejected.items() if reason not in CHOSEN})
+    cut = (state.fresh[pipeline.cutter] for state in states.values() if pipeline.cutter in state.fresh)
+    if faults := faults + Counter(unreadable=sum(receipt.facts[DAMAGED] for receipt in cut)):
+        yield (
+            f"Left out as faulty: {counted(faults.total(), 'clip')} ({', '.join(sorted(faults))}). max_rejected counts "
+            f"only the rows that have no clip left. {REJECTED_CLIPS} lists them."
+        )
     if passing := sum(receipt.passing for state in states.values() for receipt in state.fresh.values()):
         yield f"Set aside for a fault that may pass: {counted(passing, 'row')}. The next build tries again."
 
@@ -85,7 +96,10 @@ def is_takeover(storage: Storage, recipe: Recipe, plan: Plan, before: Manifest) 
         return False
     ours, provenance = recipe.public(), read_provenance(storage, f"versions/{before.version}")
     same_rows = provenance.source["rows"] == plan.reading.digests["rows"] if provenance else before.rows == plan.rows
-    return not same_rows or any(before.recipe.get(key) != ours[key] for key in ("source", "task", "media"))
+    # An earlier release did not write the keys that have been added since.
+    sections = ((before.recipe.get(name) or {}, ours[name]) for name in ("source", "media"))
+    same_settings = all(value == now.get(key) for old, now in sections for key, value in old.items())
+    return not (same_rows and same_settings and before.task == recipe.task)
 
 
 def takeover_warning(storage: Storage, recipe: Recipe, plan: Plan, before: Manifest) -> str | None:
@@ -122,25 +136,38 @@ def _hashes(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> list[n
     return [np.concatenate(arrays) for arrays in found]
 
 
-def _gone(before: Manifest, removed: int) -> str:
-    share = removed / before.packed
-    return f"{removed:,} of the {counted(before.packed, 'row')} of version {before.version} ({share:.0%})"
+def clips_removed(storage: Storage, before: Manifest, shards: Sequence[WrittenShard], rejects: pa.Table) -> int:
+    """By how many the clips of `before` have become fewer, apart from those of rows that were excluded."""
+    excluded = _hashes(rejects.filter(pc.equal(rejects["reason"], "excluded")).to_batches(), ["key"])[0]
+    meant = 0
+    with suppress(DatasetError):
+        (keys,) = _hashes(Table(storage, f"versions/{before.version}/{INDEX}").batches(["key"]), ["key"])
+        meant = int(np.isin(keys, excluded).sum())
+    return before.samples - meant - sum(shard.samples for shard in shards)
 
 
-def removal_warning(before: Manifest, removed: int) -> str | None:
-    if removed <= _MUCH_SMALLER * before.packed:
+def _gone(before: Manifest, removed: int, of_clips: bool) -> tuple[float, str]:
+    total, unit = (before.samples, "clip") if of_clips else (before.packed, "row")
+    share = removed / total if removed > 0 else 0.0
+    return share, f"{removed:,} of the {counted(total, unit)} of version {before.version} ({share:.0%})"
+
+
+def removal_warning(before: Manifest, removed: int, of_clips: bool = False) -> str | None:
+    share, gone = _gone(before, removed, of_clips)
+    if share <= _MUCH_SMALLER:
         return None
     return (
-        f"{_gone(before, removed)} are removed. If that is not meant, mend the source or the filters and build again: "
+        f"{gone} are removed. If that is not meant, mend the source or the filters and build again: "
         "their tensors are kept. With max_removed, such a version is refused."
     )
 
 
-def removal_refusal(recipe: Recipe, before: Manifest, removed: int) -> str | None:
-    if recipe.max_removed is None or removed <= 0 or removed / before.packed <= recipe.max_removed:
+def removal_refusal(recipe: Recipe, before: Manifest, removed: int, of_clips: bool = False) -> str | None:
+    share, gone = _gone(before, removed, of_clips)
+    if recipe.max_removed is None or share <= recipe.max_removed:
         return None
     return (
-        f"{_gone(before, removed)} would be removed, above max_removed ({recipe.max_removed:g}). "
+        f"{gone} would be removed, above max_removed ({recipe.max_removed:g}). "
         "Check that the source is whole. If it is, raise max_removed; what was encoded is kept."
     )
 

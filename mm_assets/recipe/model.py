@@ -18,6 +18,7 @@ from mm_assets.recipe.columns import Column, ColumnName, in_order
 from mm_assets.recipe.values import (
     AssetKey,
     Count,
+    Device,
     Lengths,
     Name,
     Names,
@@ -115,6 +116,22 @@ class Buckets(Section):
     )
 
 
+class Scenes(Section):
+    """`scenes: true` takes these defaults. See [raw footage](footage.md#shots)."""
+
+    min_seconds: Annotated[Number, Field(ge=0)] = Field(
+        0, description="A shot that is shorter, once trimmed, is left out."
+    )
+    trim: Annotated[Number, Field(ge=0)] = Field(0, description="Seconds to take from each end of a shot.")
+    threshold: Annotated[Number, Field(gt=1)] = Field(
+        3, description="A cut changes so many times as much as the frames around it do. Lower finds more cuts."
+    )
+
+
+def _switched(value: object) -> object:
+    return {} if value is True else None if value is False else value
+
+
 class Media(Section):
     """[Pictures and videos](media.md) has the rules, with examples."""
 
@@ -135,12 +152,20 @@ class Media(Section):
     clips: Annotated[bool | Count, BeforeValidator(whole)] = Field(
         False, description="`true` cuts each video into consecutive windows of `frames`; a number keeps that many."
     )
+    scenes: Annotated[Scenes | None, BeforeValidator(_switched)] = Field(
+        None, description="`true` makes each shot of a video a clip, with its own columns and caption."
+    )
     decoder: Literal["pyav", "decord"] = Field("pyav", description="What decodes video.")
     quality: Annotated[Count, Field(le=100)] = Field(95, description="JPEG quality of the `clip` and `control` tasks.")
 
     @property
     def most_frames(self) -> int:
         return self.frames if isinstance(self.frames, int) else self.frames[-1]
+
+    @property
+    def for_encoders(self) -> Media:
+        """With `scenes`, each row that reaches an encoder is one window already."""
+        return self.model_copy(update={"clips": False}) if self.scenes else self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -203,6 +228,13 @@ class Filters(Section):
     )
 
 
+class Similar(Section):
+    """In place of `exact` or `near`. See [raw footage](footage.md#duplicates)."""
+
+    column: Text = Field(description="A made column of vectors, such as the built-in `embedding`.")
+    cosine: Annotated[Share, Field(gt=0)] = Field(0.98, description="Rows at least this alike are copies.")
+
+
 class Limits(Section):
     pixels: Count = Field(250_000_000, description="Pixels in a picture or frame. Above it: `too_large`.")
     download_bytes: Count = Field(2 * 1024**3, description="Size of one download. Above it: `download`.")
@@ -232,9 +264,7 @@ class EncoderSettings(Section):
     revision: Text | None = Field(None, description="Hub branch, tag or commit. By default the first build's commit.")
     subfolder: Text | None = Field(None, description="Folder of the model within its repository.")
     precision: Precision = Field("auto", description="What the model computes in.")
-    device: Annotated[str, matching(r"auto|cpu|mps|cuda(:[0-9]+)?", "auto, cpu, mps, cuda or cuda:N")] = Field(
-        "auto", description="`auto` is CUDA when it is there; or `cpu`, `cuda`, `cuda:1`, `mps`."
-    )
+    device: Device = Field("auto", description="`auto` is CUDA when it is there; or `cpu`, `cuda`, `cuda:1`, `mps`.")
     batch_size: Literal["auto"] | Count = Field("auto", description="Samples in a batch.")
 
 
@@ -337,8 +367,14 @@ class Recipe(Section):
     schedule: Schedule | None = Field(None, description="Rebuild at set times.")
     media: Media = Field(Media(), description="Size, frames and rate.")
     captions: Captions = Field(Captions(), description="Cleaning, prefix and template.")
-    columns: dict[ColumnName, Column] = Field({}, description="Values that your own code makes for each row, by name.")
+    columns: dict[ColumnName, Column] = Field({}, description="Values that are made for each row, by name.")
     filters: Filters = Field(Filters(), description="Rows to leave out, before any encoding.")
+    duplicates: Annotated[Literal["exact", "near"] | Similar | None, BeforeValidator(lambda value: value or None)] = (
+        Field(
+            None,
+            description="Leave out copies: `exact` by the files' bytes, `near` by a perceptual hash, or by a cosine.",
+        )
+    )
     text_encoder: TextEncoderSettings = Field(TextEncoderSettings(), description="What embeds the captions.")
     video_encoder: VideoEncoderSettings = Field(VideoEncoderSettings(), description="What makes the latents.")
     retention: Retention = Field(Retention(), description="Which old versions stay.")
@@ -360,11 +396,16 @@ class Recipe(Section):
             raise ValueError("`revision` is that of `model`; an encoder has its own, such as text_encoder.revision")
         if self.task != "diffusion" and (self.source.start or self.source.end or self.media.clips):
             raise ValueError("source.start, source.end and media.clips are only for `task: diffusion`")
+        if self.task != "diffusion" and self.media.scenes:
+            raise ValueError("media.scenes is only for `task: diffusion`")
         return self
 
     @model_validator(mode="after")
     def _columns_fit(self) -> Self:
         in_order(self.columns, ())
+        if isinstance(self.duplicates, Similar) and self.duplicates.column not in self.columns:
+            name = self.duplicates.column
+            raise ValueError(f"duplicates.column names no made column; add `{name}: embedding` under `columns`")
         for name, column in self.columns.items():
             if name in self.source.keep and not column.store:
                 raise ValueError(f"the column `{name}` is in source.keep and has `store: false`; drop one of the two")

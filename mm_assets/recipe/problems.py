@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from mm_assets.recipe.model import Recipe
+from mm_assets.recipe.model import Recipe, Similar
 from mm_assets.recipe.values import Section
 from mm_assets.urls import without_secrets
 
@@ -61,12 +61,18 @@ def explain_values(error: ValidationError) -> str:
     named = {str(problem["loc"][1]) for problem in error.errors() if problem["loc"][:-1][:1] == ("columns",)}
     keys = all_keys(Recipe, [without_secrets(name)[:_SHOWN_CHARACTERS] for name in sorted(named)])
     problems: dict[str, list[Mapping[str, Any]]] = {}
-    for problem in error.errors():
+    # Where a key takes a word or a section, only the complaint about the kind that was given tells anything.
+    for problem in (each for each in error.errors() if not _is_of_other_branch(each)):
         problems.setdefault(_place(problem, keys), []).append(problem)
     lines = [f"{place}: {_explain(place, problems[place], keys)}" for place in list(problems)[:_SHOWN_PROBLEMS]]
     if len(problems) > _SHOWN_PROBLEMS:
         lines.append(f"and {len(problems) - _SHOWN_PROBLEMS:,} more")
     return "".join(f"\n  {line}" for line in lines)
+
+
+def _is_of_other_branch(problem: Mapping[str, Any]) -> bool:
+    other = "literal_error" if isinstance(problem["input"], Mapping) else "model_type"
+    return (*problem["loc"][:1], problem["type"]) == ("duplicates", other)
 
 
 def subsection(section: type[Section], name: str) -> type[Section] | None:
@@ -89,7 +95,7 @@ def all_keys(section: type[Section], names: Sequence[str] = (), prefix: str = ""
 
 def _place(problem: Mapping[str, Any], keys: list[str]) -> str:
     location: Sequence[str | int] = problem["loc"]
-    parts = [without_secrets(str(part))[:_SHOWN_CHARACTERS] for part in location]
+    parts = [without_secrets(str(part))[:_SHOWN_CHARACTERS] for part in location if part != Similar.__name__]
     paths = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
     if problem["type"] == "extra_forbidden":
         return paths[0]

@@ -49,6 +49,8 @@ def _section(section: type[Section], prefix: str) -> Iterator[str]:
     inner = {name: kind for name in section.model_fields if (kind := subsection(section, name))}
     for name, field in section.model_fields.items():
         value = f"[section](#{(prefix + name).replace('.', '')})" if name in inner else _kind(field.annotation)
+        choices = (part for part in typing.get_args(field.annotation) if typing.get_origin(part) is Literal)
+        value = " or ".join((*map(_kind, choices), value)) if name in inner else value
         yield f"| `{name}` | {value} | {_default(field)} | {field.description} |"
     yield ""
     for name, kind in inner.items():

@@ -63,6 +63,7 @@ AssetKey = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda value: value.split("/") if isinstance(value, str) else value),
 ]
+Device = Annotated[str, matching(r"auto|cpu|mps|cuda(:[0-9]+)?", "auto, cpu, mps, cuda or cuda:N")]
 Range = Annotated[tuple[Number | None, Number | None], AfterValidator(_ordered)]
 Ratio = Annotated[Positive, BeforeValidator(_quotient)]
 

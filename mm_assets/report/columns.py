@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
+import math
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
@@ -19,6 +20,7 @@ from mm_assets.engine.receipts import Receipt
 from mm_assets.recipe.columns import Column
 from mm_assets.recipe.values import Range
 from mm_assets.report.excerpts import excerpt
+from mm_assets.report.illustrations import Illustrated, Shown
 from mm_assets.storage import Storage, StoredFile
 
 _SCHEMA = pa.schema({"key": pa.string(), "text": pa.string(), "number": pa.float64(), "passed": pa.bool_()})
@@ -39,14 +41,18 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class ColumnSection:
+class ColumnSection(Illustrated):
     name: str
     use: str
     stored: bool
     summary: str
     bars: list[Bar]
-    examples: dict[str, list[tuple[str, str]]]
-    """Keys and values, under a heading."""
+    examples: dict[str, list[Shown]]
+    """Rows with their values, under a heading."""
+    has_pictures: bool
+
+    def shown(self) -> list[Shown]:
+        return [row for rows in self.examples.values() for row in rows if self.has_pictures]
 
 
 def write_values(storage: Storage, path: str, values: Iterable[tuple[str, Any, bool]]) -> StoredFile:
@@ -70,16 +76,19 @@ def column_section(
 ) -> ColumnSection:
     numbers, passed, texts = array("d"), array("b"), Counter[tuple[str, bool]]()
     first: list[dict[str, Any]] = []
-    lowest: list[dict[str, Any]] = []
-    highest: list[dict[str, Any]] = []
+    extremes = _extremes(bounds)
+    examples: dict[str, list[dict[str, Any]]] = {heading: [] for heading in extremes}
     for receipt in receipts:
-        records = list(read_table(storage, receipt.files["values"]))
+        place: dict[str, Any] = {"shard": receipt.shard}
+        records = [record | place for record in read_table(storage, receipt.files["values"])]
         numeric = [record for record in records if record["number"] is not None]
         numbers.extend(record["number"] for record in numeric)
         passed.extend(record["passed"] for record in records)
         first = (first + records)[:_EXAMPLES]
-        lowest = heapq.nsmallest(_EXAMPLES, lowest + numeric, lambda record: (record["number"], record["key"]))
-        highest = heapq.nsmallest(_EXAMPLES, highest + numeric, lambda record: (-record["number"], record["key"]))
+        for heading, (is_among, sign) in extremes.items():
+            among = (*examples[heading], *(record for record in numeric if is_among(record["number"])))
+            ranked = heapq.nsmallest(_EXAMPLES, ((sign * each["number"], each["key"], each) for each in among))
+            examples[heading] = [record for *_, record in ranked]
         for label in () if numeric else ((record["text"], record["passed"]) for record in records):
             if label in texts or len(texts) < _MOST_DISTINCT:
                 texts[label] += 1
@@ -95,15 +104,29 @@ def column_section(
             if bound is not None
         )
         summary += f". The filter keeps {' and '.join(limits) or 'all'}, and dropped {int((~passing).sum()):,}"
-    examples = {"lowest": lowest, "highest": highest} if len(values) else {"such as": first}
+    examples = {heading: found for heading, found in examples.items() if found} or {"such as": first}
     return ColumnSection(
         name,
         column.use,
         column.store,
         f"{summary}.",
         _number_bars(values, passing) if len(values) else _text_bars(texts, passing),
-        {heading: [(record["key"], record["text"]) for record in found] for heading, found in examples.items()},
+        {heading: [Shown(r["key"], r["shard"], r["text"]) for r in found] for heading, found in examples.items()},
+        bool(column.frames and (len(values) or column.use == "caption")),
     )
+
+
+def _extremes(bounds: Range | None) -> dict[str, tuple[Callable[[float], bool], int]]:
+    """For each heading, the values that it is of, and -1 if it shows the highest of them."""
+    least, most = bounds or (None, None)
+    found: dict[str, tuple[Callable[[float], bool], int]] = {"lowest": (math.isfinite, 1)}
+    if least is not None:
+        found[f"dropped, just below {least:g}"] = (lambda value: value < least), -1
+        found[f"kept, from {least:g} up"] = (lambda value: least <= value and (most is None or value <= most)), 1
+    if most is not None:
+        found[f"kept, from {most:g} down"] = (lambda value: value <= most and (least is None or least <= value)), -1
+        found[f"dropped, just above {most:g}"] = (lambda value: value > most), 1
+    return found | {"highest": (math.isfinite, -1)}
 
 
 def _number_bars(values: np.ndarray, passing: np.ndarray) -> list[Bar]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mm_assets.report.hashes import hashed
+from mm_assets.report.hashes import hashed, run_starts
 from mm_assets.report.tables import Table
 
 _EXAMPLES = 5
@@ -38,14 +38,15 @@ class Duplicates:
 
 def hashed_rows(index: Table) -> Rows:
     parts, first = [np.empty(0, _ROW)], 0
-    for batch in index.batches([*_TEXTS, "clip", "split"]):
+    for batch in index.batches([*_TEXTS, "split"]):
         part = np.empty(len(batch), _ROW)
         for name in _TEXTS:
             part[name] = hashed(batch[name])
         part["position"] = np.arange(first, first := first + len(batch))
         part["train"] = _flags(pc.equal(batch["split"], "train"))
-        parts.append(part[_flags(pc.equal(batch["clip"], 0))])
-    return Rows(index, np.concatenate(parts))
+        parts.append(part)
+    samples = np.concatenate(parts)
+    return Rows(index, samples[run_starts(samples["key"])])
 
 
 def _flags(mask: pa.Array) -> NDArray[np.bool_]:

@@ -19,12 +19,13 @@ from pydantic import ValidationError
 from mm_assets.engine.documents import across
 from mm_assets.errors import DatasetError
 from mm_assets.recipe import Recipe
-from mm_assets.report.hashes import Hashes, Positions, hashed_column, hashed_runs, made_distinct, matched
+from mm_assets.report.hashes import Hashes, Positions, hashed_column, hashed_runs, made_distinct, matched, run_starts
 from mm_assets.report.row_changes import Change, Clips, RowComparer, Version
 from mm_assets.shards.manifest import Manifest
 from mm_assets.urls import is_url
 
 _PLACE = ("key", "clip", "member", "shard", "offset", "size")
+_OF_THE_ROW = ("media", "media_digest", "split")
 _AT_ONCE = 8192
 
 Flags = NDArray[np.bool_]
@@ -67,6 +68,7 @@ class Comparison:
     def __init__(self, old: Version, new: Version) -> None:
         self.old, self.new, self._comparer = old, new, RowComparer(old, new)
         self.settings = _changed_settings(old.manifest, new.manifest)
+        self._has_shots = any(side.manifest.rejected_clips is not None for side in (old, new))
         self._all = _rows_of(old), _rows_of(new)
         self._common = self._match()
         self._old, self._new = (rows[common] for rows, common in zip(self._all, self._common, strict=True))
@@ -94,8 +96,9 @@ class Comparison:
             known = self._comparer.by_index(self.foreseen[self.patterns[number]], old, new)
             found = None if self.rewritten[number] else known
             if found is None:
+                pair = _with_equal_starts(old, new) if self._has_shots and len(old) != len(new) else (old, new)
                 with suppress(*([DatasetError] if most else [])):
-                    found = self._comparer.by_samples(known, old, new, most)
+                    found = self._comparer.by_samples(known, *pair, most)
             return ComparedRow(new[0]["key"], known if found is None else found, found is not None)
 
         batches = np.cumsum(np.maximum(self._old.clips[numbers], self._new.clips[numbers])) // _AT_ONCE
@@ -181,13 +184,20 @@ class Comparison:
 
         for column in self.new.columns:
             if column in self.old.columns and column not in _PLACE:
-                yield column, hashes(self.old, 0, column) != hashes(self.new, 1, column)
+                differs = hashes(self.old, 0, column) != hashes(self.new, 1, column)
+                # Once a shot has come or gone, the first clips need not be the same shot.
+                yield column, differs & as_many if self._has_shots and column not in _OF_THE_ROW else differs
+
+
+def _with_equal_starts(old: Clips, new: Clips) -> tuple[Clips, Clips]:
+    starts = {clip["start"] for clip in old} & {clip["start"] for clip in new}
+    return [clip for clip in old if clip["start"] in starts], [clip for clip in new if clip["start"] in starts]
 
 
 def _rows_of(version: Version) -> _Rows:
-    clips = pa.chunked_array([batch["clip"] for batch in version.index.batches(["clip"])], pa.int32()).to_numpy()
-    starts = np.flatnonzero(clips == 0)
-    return _Rows(starts, np.diff(starts, append=len(clips)))
+    keys = hashed_column(version.index, "key")
+    starts = run_starts(keys)
+    return _Rows(starts, np.diff(starts, append=len(keys)))
 
 
 def _tars(version: Version) -> NDArray[np.int32]:

@@ -15,11 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from mm_assets.report.hashes import hashed, run_starts
 from mm_assets.report.tables import Table
 
 _BARS = 9
-_COLUMNS = ["source_width", "source_height", "width", "height", "clip"]
-_LATENT_COLUMNS = ["num_frames", "latent_shape", "caption_tokens"]
+_COLUMNS = ["source_width", "source_height", "width", "height"]
+_LATENT_COLUMNS = ["num_frames", "latent_shape", "key", "caption", "caption_tokens"]
 _TITLES = {
     "side": ("Source size", "shorter side, in pixels"),
     "ratio": ("Source aspect ratio", "width over height"),
@@ -73,8 +74,9 @@ def _measures(batch: pa.RecordBatch) -> Iterator[tuple[str, NDArray[Any]]]:
         yield "shape", numbers(batch["width"]) << 32 | numbers(batch["height"])
     if "latent_shape" in batch.column_names:
         yield "frames", numbers(batch["num_frames"])
-        # The clips of a row share its captions.
-        yield "tokens", numbers(batch["caption_tokens"].filter(pc.equal(batch["clip"], 0)).flatten())
+        # The clips of a row may share its captions.
+        firsts = np.union1d(*(run_starts(hashed(batch[name])) for name in ("key", "caption")))
+        yield "tokens", numbers(batch["caption_tokens"].take(firsts).flatten())
         yield "sequence", numbers(batch["latent_shape"].flatten()).reshape(-1, 4)[:, 1:].prod(axis=1) // 4
     else:
         yield "characters", numbers(pc.utf8_length(batch["caption"]))

@@ -127,7 +127,7 @@ def _cards(
 
     def cards_of(shard: str) -> dict[str, Card]:
         (latents, packed), cards = shards[shard], {}
-        rows = {row["media_fingerprint"]: row for row in read_table(storage, packed.files["index"]) if not row["clip"]}
+        rows = {row["media_fingerprint"]: row for row in reversed(list(read_table(storage, packed.files["index"])))}
         # The shards are packed and whole: a damaged part costs only its pictures.
         with suppress(DamagedPart), Part(storage, latents.files["part"].path) as part:
             for name in (preview["name"] for its_shard, preview in chosen if its_shard == shard):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,8 @@ ADVICE = {
     "Loosening a filter encodes only the rows that it lets in.",
     "excluded": "The key is in the recipe's exclude file or was forgotten, or the server opted out of AI training. "
     "These do not count towards max_rejected.",
+    "duplicate": "Each is a copy of a row with at least as many pixels, and returns if that row goes. "
+    "These do not count towards max_rejected.",
     "bad_conversation": "Correct the turns as the row's detail says: roles in order, and a file for each placeholder.",
 }
 _EXAMPLES = 5
@@ -38,16 +41,24 @@ class SetAside:
     count: int
     advice: str
     examples: list[dict[str, Any]]
-    """The first few, each with `key`, `row` and `detail`."""
+    """The first few, each with `key`, `detail`, and `row` or the clip's place."""
 
 
 def set_aside(manifest: Manifest, rejects: Table) -> list[SetAside]:
     """The most frequent reason first."""
-    counts = sorted(manifest.rejected_by_reason.items(), key=lambda item: (-item[1], item[0]))
+    return _grouped(manifest.rejected_by_reason, rejects, ["key", "row", "detail"])
+
+
+def clips_left_out(manifest: Manifest, clips: Table) -> list[SetAside]:
+    return _grouped(manifest.rejected_clips or {}, clips, ["key", "clip", "start", "end", "detail"])
+
+
+def _grouped(by_reason: Mapping[str, int], rejects: Table, shown: list[str]) -> list[SetAside]:
+    counts = sorted(by_reason.items(), key=lambda item: (-item[1], item[0]))
     groups = [SetAside(reason, count, ADVICE.get(reason, ""), []) for reason, count in counts]
-    for batch in rejects.batches(["key", "row", "reason", "detail"]) if groups else ():
+    for batch in rejects.batches([*shown, "reason"]) if groups else ():
         for group in groups:
             if room := min(_EXAMPLES, group.count) - len(group.examples):
                 chosen = batch.filter(pc.equal(batch["reason"], group.reason))
-                group.examples.extend(chosen.select(["key", "row", "detail"])[:room].to_pylist())
+                group.examples.extend(chosen.select(shown)[:room].to_pylist())
     return groups

@@ -222,7 +222,8 @@ def _values(change: Change, old: Clips, new: Clips) -> tuple[Any, Any] | None:
         before, now = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
         return (before, now) if pairs else of("media_fingerprint")
     if change.what == "caption":
-        return [old[0]["caption"]], [new[0]["caption"]]
+        was, has = of("caption")
+        return [was], [has]
     if change.what == "clips":
         return len(old), len(new)
     if change.what in ("media", "hint"):

@@ -29,9 +29,13 @@ def save_sample(dataset: Dataset, told: Data, path: Path, clip: int = 0, recipe:
         raise UsageError(
             f"{told['key']} was set aside ({told['reason']}), so there is nothing to save: {told['detail']}"
         )
-    if not 0 <= clip < len(told["samples"]):
-        raise UsageError(f"There is no clip {clip} of {told['key']}; the last is {len(told['samples']) - 1}.")
-    sample = told["samples"][clip]
+    samples = {sample["clip"]: sample for sample in told["samples"]}
+    if clip not in samples:
+        why = f"the last is {max(samples)}"
+        if clip < max(samples):
+            why = f"it was left out. Pass another, such as --clip {min(samples)}"
+        raise UsageError(f"There is no clip {clip} of {told['key']}; {why}.")
+    sample = samples[clip]
     files = members_of(dataset, told, sample)
     if dataset.manifest.has_latents:
         _check_suffix(path, moving=sample["num_frames"] > 1)

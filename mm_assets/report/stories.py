@@ -8,15 +8,16 @@ from typing import Any
 
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.report.keys import nearest_keys, rows_with
-from mm_assets.report.page import REPORT, model_name
+from mm_assets.report.page import REPORT
 from mm_assets.report.rejects import ADVICE, set_aside
 from mm_assets.report.tables import Table
 from mm_assets.shards.columns import INDEX_TYPES
 from mm_assets.shards.dataset import Dataset
 from mm_assets.shards.layouts import DiffusionSample, read_diffusion, read_more_tensors
+from mm_assets.shards.manifest import model_name
 from mm_assets.shards.provenance import read_provenance
 from mm_assets.shards.tensors import bfloat16_to_floats, dtype_name
-from mm_assets.shards.version import INDEX, REJECTS_FILE
+from mm_assets.shards.version import INDEX, REJECTED_CLIPS, REJECTS_FILE
 from mm_assets.urls import public_url
 
 Data = dict[str, Any]
@@ -34,6 +35,7 @@ def summary(dataset: Dataset) -> Data:
         "bytes": sum(shard.size for shard in manifest.shards),
         "models": _models(dataset),
         "tensors": manifest.tensors,
+        "rejected_clips": manifest.rejected_clips or {},
         "set_aside": [vars(group) for group in groups],
         "provenance": provenance and {name: value for name, value in asdict(provenance).items() if name != "inputs"},
         "path": dataset.path,
@@ -78,6 +80,8 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
         "version": manifest.version,
         "rejects": [fault | {"advice": ADVICE.get(fault["reason"], "")} for fault in faults],
     }
+    if has_shots := manifest.rejected_clips is not None:
+        told["rejected_clips"] = rows_with(Table(dataset.storage, REJECTED_CLIPS), "key", told["key"])
     if not rows:
         return told | {name: faults[0][name] for name in ("row", "reason", "detail")}
     first = rows[0]
@@ -87,9 +91,11 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
         "sha256": first["media_digest"],
         "width": first["source_width"],
         "height": first["source_height"],
-        "columns": {name: _finite(value) for name, value in first.items() if name not in INDEX_TYPES},
+        "columns": _columns(first),
     }
     told["samples"] = [{name: row[name] for name in _OF_SAMPLE if name in row} for row in rows]
+    for sample, row in zip(told["samples"], rows, strict=True) if has_shots else ():
+        sample |= {"caption": row["caption"], "columns": _columns(row)}
     files = members_of(dataset, told, first)
     try:
         info, more = json.loads(files["json"]), read_more_tensors(files)
@@ -113,6 +119,10 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
             **told["tensors"],
         }
     return told
+
+
+def _columns(row: Data) -> Data:
+    return {name: _finite(value) for name, value in row.items() if name not in INDEX_TYPES}
 
 
 def _models(dataset: Dataset) -> dict[str, str]:

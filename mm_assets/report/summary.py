@@ -62,6 +62,8 @@ class BuildResult:
     """What to know before training on the version, in sentences. Empty when all is well."""
     dropped_by_transform: int = 0
     """Rows that `source.transform` did not return. They are not among the `rows`."""
+    rejected_clips: dict[str, int] = field(default_factory=dict)
+    """With `media.scenes`, the clips that were left out, by reason."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -155,6 +157,7 @@ class Tally(Listener):
             advice=self.advice(),
             warnings=warnings,
             dropped_by_transform=plan.reading.dropped,
+            rejected_clips=dict(manifest.rejected_clips or {}),
             **self.work(),
         )
 

@@ -10,6 +10,7 @@ import yaml
 
 from mm_assets.shards.layouts import MORE_TENSORS, POOLED
 from mm_assets.shards.manifest import Manifest
+from mm_assets.shards.names import origin_of
 
 _DTYPES = {bool: "bool", int: "int64", float: "float64", str: "string"}
 _PICTURES = ("jpg", "png", "webp", "gif", "bmp", "tiff")
@@ -44,6 +45,12 @@ def dataset_card(manifest: Manifest, info: Mapping[str, Any], suffixes: Sequence
         "`index.parquet` lists the samples, and `manifest.json` has each file's SHA-256.",
         '```python\nfrom mm_assets.training import open_dataset\n\nsamples = open_dataset("path/to/this/folder")\n```',
     ]
+    for column, model in manifest.labellers.items():
+        name = re.sub(r"[`\s]+", " ", model)
+        sections.append(
+            f"The captions in `{column}` are model-labelled, by `{name}`, where the source had none. "
+            f"`{origin_of(column)}` marks each one."
+        )
     if manifest.more_tensors:
         tensors = ", ".join(f"`{name}` ({dtype})" for name, dtype in manifest.more_tensors.items())
         member = f"NAME{'..' if manifest.layout == 'nemo' else '.'}{MORE_TENSORS}"
@@ -56,6 +63,9 @@ def dataset_card(manifest: Manifest, info: Mapping[str, Any], suffixes: Sequence
     if manifest.rejected:
         reasons = _table("reason", "rows", manifest.rejected_by_reason)
         sections += ["## Set aside", "`rejects.parquet` names each row and says why.", reasons]
+    if manifest.rejected_clips:
+        reasons = _table("reason", "clips", manifest.rejected_clips)
+        sections += ["## Clips left out", "`rejected_clips.parquet` names each clip and says why.", reasons]
     if manifest.models:
         sections += ["## Models", _code_block(manifest.models)]
     sections += ["## Recipe", _code_block(manifest.recipe)]

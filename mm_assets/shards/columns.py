@@ -38,6 +38,11 @@ LATENT_TYPES = {
 INDEX_TYPES = COMMON_TYPES | LATENT_TYPES | {"files": pa.list_(pa.string())}
 KEPT_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "str": pa.string()}
 REJECTS = pa.schema({"key": pa.string(), "row": pa.int64(), "reason": pa.string(), "detail": pa.string()})
+CLIPS = pa.schema(
+    {"key": pa.string(), "clip": pa.int32(), "start": pa.float64(), "end": pa.float64()}
+    | {"reason": pa.string(), "detail": pa.string()}
+)
+"""Of `rejected_clips.parquet`. A picture has no `start` and `end`."""
 
 # In the order in which they are written, after the key, caption and clip and before the kept columns.
 JSON_FIELDS = (

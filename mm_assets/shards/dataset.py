@@ -13,10 +13,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from mm_assets.errors import DatasetError, UsageError
+from mm_assets.shards.columns import CLIPS
 from mm_assets.shards.manifest import MANIFEST, read_manifest
 from mm_assets.shards.ranges import RangeReader, TarFile
 from mm_assets.shards.tensors import as_numbers, load_tensors
-from mm_assets.shards.version import EMPTY_PROMPT, INDEX, REJECTS_FILE
+from mm_assets.shards.version import EMPTY_PROMPT, INDEX, REJECTED_CLIPS, REJECTS_FILE
 from mm_assets.storage import Storage, open_storage
 from mm_assets.urls import is_url
 
@@ -99,6 +100,10 @@ class Dataset:
 
     def rejects(self) -> pa.Table:
         return self._table(REJECTS_FILE, None)
+
+    def rejected_clips(self) -> pa.Table:
+        """The clips that were left out. There are none without `media.scenes`."""
+        return CLIPS.empty_table() if self.manifest.rejected_clips is None else self._table(REJECTED_CLIPS, None)
 
     def read(self, shard: str, offset: int, size: int) -> dict[str, bytes]:
         """One sample's members, by suffix without leading dots: `pth`, `json`, `0.jpg`. One ranged read."""

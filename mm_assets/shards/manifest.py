@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -106,12 +107,32 @@ class Manifest(BaseModel):
         return isinstance(source, dict) and bool(source.get("hint"))
 
     @property
+    def rejected_clips(self) -> dict[str, int] | None:
+        """The clips that were left out, by reason. None unless the recipe has `media.scenes`."""
+        return self.extra.get("rejected_clips")
+
+    @property
+    def labellers(self) -> dict[str, str]:
+        """For each column of model-labelled captions, the model."""
+        models = (
+            (role, model) for role, model in self.models.items() if model.get("details", {}).get("use") == "caption"
+        )
+        return {role.removeprefix("column "): model_name(model) for role, model in models}
+
+    @property
     def splits(self) -> dict[str, int]:
         """The number of samples in each split that has any."""
         counts: dict[str, int] = {}
         for shard in self.shards:
             counts[shard.split] = counts.get(shard.split, 0) + shard.samples
         return counts
+
+
+def model_name(model: Mapping[str, Any]) -> str:
+    """A name on the hub or on a server as it is; of a folder, only its own name."""
+    name, details = str(model.get("model", "")), model.get("details", {})
+    is_served = "use" in details and "digest" not in details and not name.startswith("/")
+    return name if "commit" in details or is_served else name.rstrip("/").rpartition("/")[2]
 
 
 def write_manifest(storage: Storage, folder: str, manifest: Manifest) -> None:

@@ -34,3 +34,8 @@ def taken_names(recipe: Recipe) -> set[str]:
     if recipe.source.hint:
         names.update(_WITH_HINT.get(recipe.task, "").split())
     return names | ({LOG_VARIANCE} if recipe.video_encoder.log_variance else set())
+
+
+def origin_of(column: str) -> str:
+    """The column that says which of a column's values are model-labelled."""
+    return f"{column}_origin"

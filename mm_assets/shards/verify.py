@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +24,7 @@ from mm_assets.shards.checks import SampleCheck
 from mm_assets.shards.dataset import Dataset, NotFound, find_version
 from mm_assets.shards.manifest import ShardEntry
 from mm_assets.shards.tar import END, sample_files
-from mm_assets.shards.version import EMPTY_PROMPT, INDEX, REJECTS_FILE, IndexTotals, energon_metadata
+from mm_assets.shards.version import EMPTY_PROMPT, INDEX, REJECTED_CLIPS, REJECTS_FILE, IndexTotals, energon_metadata
 from mm_assets.storage import open_storage, sha256_of
 from mm_assets.storage.connection import StorageError
 
@@ -134,6 +135,12 @@ def _row_problems(dataset: Dataset) -> Iterator[str]:
     faulty = rejects.filter(pc.not_equal(rejects["reason"], "duplicate_key"))["key"]
     if len(both := faulty.filter(pc.is_in(faulty, keys))):
         yield f"{len(both):,} keys are both packed and rejected, such as {both[0].as_py()!r}."
+    if manifest.rejected_clips is not None:
+        clips = dataset.rejected_clips()
+        if Counter(clips["reason"].to_pylist()) != manifest.rejected_clips:
+            yield f"The reasons in {REJECTED_CLIPS} are not those that the manifest counts."
+        if count := len(clips.join(dataset.index(["key", "clip"]), ["key", "clip"], join_type="left semi")):
+            yield f"{count:,} clips are both packed and left out."
 
 
 class _ShardPass:

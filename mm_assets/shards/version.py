@@ -19,13 +19,14 @@ import yaml
 from mm_assets.errors import BuildError
 from mm_assets.recipe.model import Layout
 from mm_assets.shards.card import dataset_card
-from mm_assets.shards.columns import COMMON_TYPES, FULL_CONVERSATION, LATENT_TYPES, OPTIONAL_FIELDS, REJECTS
+from mm_assets.shards.columns import CLIPS, COMMON_TYPES, FULL_CONVERSATION, LATENT_TYPES, OPTIONAL_FIELDS, REJECTS
 from mm_assets.shards.manifest import Manifest, ShardEntry, write_manifest
 from mm_assets.shards.tar import sample_files
 from mm_assets.shards.writing import WrittenShard
 from mm_assets.storage import Storage, recording, store
 
 INDEX, REJECTS_FILE, EMPTY_PROMPT = "index.parquet", "rejects.parquet", "empty_prompt.safetensors"
+REJECTED_CLIPS, TILED = "rejected_clips.parquet", "tiled.json"
 ROW_GROUP = 32_768
 
 
@@ -52,8 +53,9 @@ class IndexTotals:
         if "latent_shape" in shard.column_names:
             shapes = pc.list_flatten(shard["latent_shape"]).to_numpy().reshape(-1, 4).astype(np.int64)
             self.longest_sequence = max(self.longest_sequence, int(shapes[:, 1:].prod(axis=1).max()) // 4)
-            # The clips of a row share its captions.
-            by_row = dict(zip(shard["key"].to_pylist(), shard["caption_truncated"].to_pylist(), strict=True))
+            # The clips of a row may share its captions.
+            texts = zip(shard["key"].to_pylist(), shard["caption"].to_pylist(), strict=True)
+            by_row = dict(zip(texts, shard["caption_truncated"].to_pylist(), strict=True))
             self.truncated += sum(map(sum, by_row.values()))
 
 
@@ -71,6 +73,7 @@ def write_version(
     rows: int,
     tensors: Mapping[str, str],
     files: Mapping[str, bytes],
+    rejected_clips: pa.Table | None = None,
     in_place: Container[str] = (),
     before_manifest: Callable[[Manifest], object] = id,
 ) -> Manifest:
@@ -98,6 +101,10 @@ def write_version(
         parts = (part.replace_schema_metadata(OPTIONAL_FIELDS) for part in parts)
     digests[INDEX] = _write_table(storage, f"{folder}/{INDEX}", parts, no_rows)
     digests[REJECTS_FILE] = _write_table(storage, f"{folder}/{REJECTS_FILE}", _reject_parts(rejects, reasons), REJECTS)
+    extra = {}
+    if rejected_clips is not None:
+        digests[REJECTED_CLIPS] = _write_table(storage, f"{folder}/{REJECTED_CLIPS}", iter([rejected_clips]), CLIPS)
+        extra["rejected_clips"] = dict(sorted(Counter(rejected_clips["reason"].to_pylist()).items()))
     packed, rejected = sum(shard.rows for shard in shards), reasons.total()
     if rows != packed + rejected:
         raise BuildError(
@@ -126,6 +133,7 @@ def write_version(
         longest_sequence=totals.longest_sequence,
         shards=entries,
         files={},
+        extra=extra,
     )
     small = {name: yaml.safe_dump(data, sort_keys=False).encode() for name, data in energon_metadata(entries).items()}
     small["README.md"] = dataset_card(manifest, first, sorted(totals.suffixes)).encode()

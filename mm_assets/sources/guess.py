@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.loading import make_recipe
@@ -26,7 +26,7 @@ from mm_assets.sources.lookups import folded
 from mm_assets.sources.media_folder import FOLDER_COLUMN
 from mm_assets.sources.rows import SourceRow, read_rows
 from mm_assets.sources.splits import split_named
-from mm_assets.sources.suffixes import PICTURES, names_media, suffix_of
+from mm_assets.sources.suffixes import PICTURES, VIDEOS, names_media, suffix_of
 from mm_assets.sources.survey import survey
 from mm_assets.sources.text import NotText
 from mm_assets.sources.whereabouts import Place, locate, scattered
@@ -61,6 +61,8 @@ class Guess:
     examples: list[SourceRow]
     warnings: list[str]
     """The guesses that may well be wrong."""
+    uncaptioned: Literal["pictures", "footage"] | None = None
+    """What a folder without captions holds. It is footage if any file is a video."""
 
 
 def guess_source(path: str) -> Guess:
@@ -122,7 +124,13 @@ def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
     }
     source = {key: value for key, value in source.items() if value}
     examples = list(islice(chain.from_iterable(read_rows(_recipe(path, task, source))), EXAMPLES))
-    return Guess(task, source, columns, found.rows, examples, warnings)
+    is_bare = contents.media and source["caption"] != FOLDER_COLUMN and not any(text for _, text in contents.media)
+    kind: Literal["pictures", "footage"] = "footage" if _has_videos(contents) else "pictures"
+    return Guess(task, source, columns, found.rows, examples, warnings, kind if is_bare else None)
+
+
+def _has_videos(contents: Contents) -> bool:
+    return any(suffix_of(file.name) in VIDEOS for file, _ in contents.media)
 
 
 def _recipe(path: str, task: Task, source: dict[str, Any]) -> Recipe:
@@ -166,6 +174,9 @@ def _folder_caption(contents: Contents, warnings: list[str]) -> str:
     parents = {posixpath.dirname(file.name) for file, _ in contents.media}
     classes = sorted({posixpath.basename(parent) for parent in parents})
     if "" in classes or len(classes) < 2 or all(map(split_named, classes)):
+        return "caption"
+    if _has_videos(contents):
+        warnings.append(f"If the folders are classes ({some(classes)}), `caption: folder` makes them the captions.")
         return "caption"
     warnings.append(
         f"There are no caption files, so each caption is the name of its file's folder: {some(classes)}. "

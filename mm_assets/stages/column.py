@@ -1,4 +1,4 @@
-"""One of the recipe's `columns`: a value for each row, made by the user's code and kept by its inputs' digest."""
+"""One of the recipe's `columns`: a value for each row, made by a built-in or the user's code, and kept."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from mm_assets.encoders.built_in import BuiltInModel
 from mm_assets.encoders.column import ColumnFunction, ColumnModel
 from mm_assets.encoders.results import placement
 from mm_assets.engine.checks import Check, all_finite
-from mm_assets.engine.frames import FrameRequest, frames_for
+from mm_assets.engine.frames import frames_for
 from mm_assets.engine.lookup import Conditions, within_pixel_limit
 from mm_assets.engine.parts import Entry, Slot, fault_in, refusal
 from mm_assets.engine.plan import Plan
@@ -20,16 +21,19 @@ from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.rows import Row, StoredArray
 from mm_assets.engine.shard import Outcome, ShardRun
 from mm_assets.engine.stage import CachedStage, Contribution, DryRun, Filler, Preview, Stage
-from mm_assets.engine.store import update_part
+from mm_assets.engine.store import saved_meanwhile, update_part
 from mm_assets.engine.values import Reader, described_array, value_entry, why_dropped, with_value
-from mm_assets.errors import BadSample, BuildError, RecipeError
+from mm_assets.errors import BadSample, BuildError, Interrupted, RecipeError
 from mm_assets.fingerprints import fingerprint
-from mm_assets.items import Item
+from mm_assets.items import Failure, Item
+from mm_assets.media.frames import FrameRequest
 from mm_assets.recipe import Recipe
+from mm_assets.recipe.built_ins import HASH
 from mm_assets.recipe.code import read_code
 from mm_assets.recipe.model import LIMIT_KEYS, EncoderSettings
 from mm_assets.report.columns import ColumnSection, column_section, value_table, write_values
-from mm_assets.shards.names import taken_names
+from mm_assets.shards.manifest import model_name
+from mm_assets.shards.names import origin_of, taken_names
 from mm_assets.shards.sample import Sample
 from mm_assets.sources.cells import as_captions
 from mm_assets.sources.columns import as_number, cast
@@ -37,6 +41,7 @@ from mm_assets.sources.filters import column_fault, length_fault
 from mm_assets.sources.made import ARRAY, one_type
 from mm_assets.stages.captions import screen_captions
 from mm_assets.storage import Storage
+from mm_assets.urls import without_secrets
 
 _VERSION = 1
 
@@ -51,6 +56,8 @@ class MadeColumn(CachedStage):
         super().__init__(recipe, before)
         self.name, self.role, self._column = name, f"column {name}", recipe.columns[name]
         self.description = f"The column `{name}`, made for each row by the recipe's own code."
+        if self._column.is_built_in:
+            self.description = f"The column `{name}`, made for each row by the built-in `{self._column.use}`."
         self._bounds = {name: recipe.filters.columns[name]} if name in recipe.filters.columns else {}
         # A column with the name of one of the sample's own fields can only be a caption, and is stored as that.
         self._stored = self._column.store and name not in taken_names(recipe)
@@ -61,10 +68,18 @@ class MadeColumn(CachedStage):
         self._request = requests[name]
         sharing = [other for other in order if requests[other] == self._request and self._request.count]
         self._shares = name in sharing[:-1]
-        self.uses_up = self._request.folder if sharing[1:] and name == sharing[-1] else None
+        decoding = [other for other in order if requests[other].count]
+        # Whichever column decodes a video first leaves the frames of the built-ins after it, so one pass serves all.
+        riders = (requests[other] for other in order[order.index(name) + 1 :] if recipe.columns[other].is_built_in)
+        self._later = [request for request in dict.fromkeys(riders) if request != self._request]
+        is_left = sharing[1:] or any(recipe.columns[other].is_built_in for other in sharing if other != decoding[0])
+        self.uses_up = self._request.folder if is_left and name == sharing[-1] else None
+        self._is_labelled = self._column.use == "caption"
 
     @property
     def takes_gpu(self) -> bool:
+        if self._column.is_built_in:
+            return "device" in self._column.built_in_options.arguments()
         # Code that cannot be read is reported by `plan`, and must not keep the definitions from loading.
         with suppress(RecipeError):
             return read_code(self._column.use, self.recipe.folder).takes_device
@@ -73,7 +88,8 @@ class MadeColumn(CachedStage):
     def model(self) -> ColumnModel:
         device = str(self._column.options.get("device") or "auto") if self.takes_gpu else "cpu"
         settings = EncoderSettings.model_construct(model=self._column.use, device=device)
-        return ColumnModel(self.name, self._column, self.recipe.folder, settings)
+        kind = BuiltInModel if self._column.is_built_in else ColumnModel
+        return kind(self.name, self._column, self.recipe.folder, settings)
 
     def settings(self, plan: Plan) -> object:
         recipe = self.recipe
@@ -81,7 +97,8 @@ class MadeColumn(CachedStage):
         types = [plan.source_types.get(name) for name in (self.name, *self._column.needs)]
         captions = recipe.source.caption_columns, recipe.captions.clean, recipe.filters.caption_length
         screening = self._bounds, recipe.limits.listed(*LIMIT_KEYS), self._completes_captions and captions
-        return self._shaping(plan), sorted(self._column.needs), types, self._stored, uses, screening
+        label = [self._label(plan)] if self._is_labelled else []
+        return self._shaping(plan), sorted(self._column.needs), types, self._stored, uses, screening, *label
 
     def results(self, plan: Plan) -> Callable[[Row], list[str]]:
         """A row whose cell the source has filled needs none."""
@@ -115,7 +132,12 @@ class MadeColumn(CachedStage):
         # The values of rows that an earlier column drops are kept, for when its bound is moved back.
         spare = (name for row in run.set_aside for name in names_of(row))
         used: dict[str, str] = {}
-        results = update_part(run, self, wanted, lambda missing: self._compute(run, missing, used), spare)
+
+        def compute(missing: dict[str, Row]) -> Iterator[Entry]:
+            entries = self._compute(run, missing, used)
+            return saved_meanwhile(run, self, entries) if self._is_labelled else entries
+
+        results = update_part(run, self, wanted, compute, spare)
         slots = {name: results.directory[name][0] for name in wanted if not results.fault(name)}
         types = {
             slot.meta["type"]: f"the row {wanted[name].key!r}" for name, slot in slots.items() if "type" in slot.meta
@@ -142,6 +164,8 @@ class MadeColumn(CachedStage):
         if numbers := [value for _, value, _ in judged if type(value) in (int, float)]:
             facts |= {"least": min(numbers), "median": statistics.median(numbers), "most": max(numbers)}
         computed, digest = len(results.made.intersection(slots)), fingerprint(self.name, self._stored, kind, content)
+        if self._is_labelled:
+            digest = fingerprint(digest, self._label(run.plan), [name is None for name, _ in named])
         return Outcome(digest, files, len(run.rows), len(slots) - computed, computed, rejects, facts)
 
     def hand_on(self, run: ShardRun, rows: list[Row]) -> list[Row]:
@@ -151,7 +175,13 @@ class MadeColumn(CachedStage):
             find = part.slots if row.key in run.rejected else part.require
             return next((slot for name in names_of(row) for slot in find(name)), None)
 
-        return [self._with_value(row, slot_of(row), part.read) for row in rows]
+        def handed_on(row: Row) -> Row:
+            slot = slot_of(row)
+            origin = {origin_of(self.name): label if slot else "source"} if self._is_labelled else {}
+            return self._with_value(replace(row, columns=row.columns | origin) if origin else row, slot, part.read)
+
+        label = self._label(run.plan)
+        return list(map(handed_on, rows))
 
     def foresee(self, dry: DryRun, rows: list[Row]) -> list[Row]:
         """A value that is not known yet counts as passing, and as unlike any other."""
@@ -170,21 +200,21 @@ class MadeColumn(CachedStage):
         return passing
 
     def filler(self, run: ShardRun) -> Filler | None:
-        kind = self.index_columns(run.inputs[self.name]).get(self.name)
+        types = self.index_columns(run.inputs[self.name])
 
         def fill(row: Row, sample: Sample) -> Iterator[Sample]:
-            if kind:
-                sample.kept[self.name] = cast(row.columns[self.name], kind)
-            else:
+            sample.kept |= {name: cast(row.columns[name], kind) for name, kind in types.items()}
+            if self._stored and self.name not in types:
                 sample.tensors[self.name] = row.arrays[self.name].read()
             yield sample
 
-        return fill if self._stored else None
+        return fill if self._stored or types else None
 
     def index_columns(self, receipt: Receipt) -> dict[str, str]:
         kind = receipt.facts["type"]
         is_scalar = kind and not kind.startswith(ARRAY)
-        return {self.name: "int" if kind == "long" else kind} if self._stored and is_scalar else {}
+        own = {self.name: "int" if kind == "long" else kind} if self._stored and is_scalar else {}
+        return own | ({origin_of(self.name): "str"} if self._is_labelled else {})
 
     def preview(self, storage: Storage, receipt: Receipt) -> Preview:
         return Preview({"values": value_table(storage, receipt)})
@@ -194,14 +224,22 @@ class MadeColumn(CachedStage):
         kind = one_type(self.name, types, widen=False) or ""
         tensors = {self.name: kind.removeprefix(ARRAY)} if self._stored and kind.startswith(ARRAY) else {}
         unpacked = None if self._stored else fingerprint(self.name, [receipt.facts["judged"] for receipt in receipts])
-        return Contribution(tensors=tensors, unpacked=unpacked)
+        # The manifest pins a hub model's commit, should `work/` be lost.
+        has_model = self._column.is_built_in and "model" in self._column.built_in_options.arguments()
+        return Contribution({self.role: plan.identity(self.role)} if has_model else {}, tensors, unpacked=unpacked)
 
-    def report(self, storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> ColumnSection:
+    def report(self, storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> ColumnSection | None:
+        if self._column.use == HASH:
+            return None
         return column_section(storage, self.name, self._column, self._bounds.get(self.name), receipts)
+
+    def _label(self, plan: Plan) -> str | None:
+        return f"model-labelled by {model_name(plan.models[self.role])}" if self._is_labelled else None
 
     def _shaping(self, plan: Plan) -> str:
         column = self._column
-        options = {name: value for name, value in column.options.items() if name != "device"}
+        # A built-in's identity has those of its options that shape a value.
+        options = {name: value for name, value in column.options.items() if name != "device" and not column.is_built_in}
         frames = (column.frames, column.short_side) if column.frames else None
         return fingerprint(_VERSION, plan.identity(self.role).fingerprint, options, column.revision, frames)
 
@@ -218,7 +256,7 @@ class MadeColumn(CachedStage):
 
     def _compute(self, run: ShardRun, rows: dict[str, Row], used: dict[str, str]) -> Iterator[Entry]:
         """Notes in `used` where the code ran."""
-        decoded = run.timed("decode", frames_for(run, self._request, rows, self._shares))
+        decoded = run.timed("decode", frames_for(run, self._request, rows, self._shares, self._later))
         function: ColumnFunction = run.load_model()
         used |= placement(function)
         while batch := list(islice(decoded, function.batch_size)):
@@ -230,9 +268,15 @@ class MadeColumn(CachedStage):
                 ]
                 with run.timing("compute"):
                     values = function.compute([rows[name].key for name in good], items)
-                yield from (
-                    value_entry(name, value, good[name].source) for name, value in zip(good, values, strict=True)
-                )
+                for name, value in zip(good, values, strict=True):
+                    if not isinstance(value, Failure):
+                        yield value_entry(name, value, good[name].source)
+                for name, value in zip(good, values, strict=True):
+                    if isinstance(value, Failure):
+                        raise Interrupted(
+                            f"The column `{self.name}` failed on the row {rows[name].key!r}. "
+                            f"{without_secrets(str(value.reason))}\nIts finished values are kept. Build again to go on."
+                        )
 
     def _checked_type(self, plan: Plan, types: dict[str, str]) -> str | None:
         """The one type of a shard's values, if the recipe can use it as it does."""

@@ -131,7 +131,7 @@ class ClipTensor(CachedStage):
         part, names_of = run.part(self.name), self.results(run.plan)
 
         def fill(row: Row, sample: Sample) -> Iterator[Sample]:
-            slot = part.require(names_of(row)[0])[sample.clip]
+            slot = part.require(names_of(row)[0])[sample.clip if row.clip is None else 0]
             sample.tensors[self.name] = np.frombuffer(part.read(slot), BFLOAT16).reshape(slot.meta["shape"])
             if self.files > 1:
                 sample.info["hint_digest"] = row.media[1].digest

@@ -12,17 +12,20 @@ from mm_assets.engine.running import output_of
 from mm_assets.engine.stage import Stage
 from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.recipe import Recipe
-from mm_assets.recipe.columns import in_order
-from mm_assets.shards.names import taken_names
+from mm_assets.recipe.built_ins import HASH
+from mm_assets.recipe.columns import Column, depending_on, in_order
+from mm_assets.shards.names import origin_of, taken_names
 from mm_assets.sources.conversations import MEDIA_COLUMNS, TURN_COLUMNS
 from mm_assets.sources.lookups import folded
 from mm_assets.stages.captions import Captions
 from mm_assets.stages.column import MadeColumn
 from mm_assets.stages.conditions import condition_stages
 from mm_assets.stages.conversations import Conversations
+from mm_assets.stages.duplicates import Duplicates, compared_column
 from mm_assets.stages.packed_shards import PackedShards
 from mm_assets.stages.pictures import Pictures
 from mm_assets.stages.raw_parquet import RawParquet
+from mm_assets.stages.scenes import Scenes
 from mm_assets.stages.text_embeddings import TextEmbeddings
 from mm_assets.stages.video_latents import VideoLatents
 
@@ -52,10 +55,18 @@ def pipeline_for_erasing(recipe: Recipe) -> Pipeline:
 def _pipeline(recipe: Recipe, named: NamedPipeline | None) -> Pipeline:
     recipe = settled(recipe, named) if named else recipe
     require_bridge_reads(recipe, named)
+    if recipe.duplicates == "near":
+        recipe = _with_hash(recipe)
     stages: list[Stage] = [RawParquet(recipe)]
-    # The columns form a chain, with those that a filter reads first, so none is computed for a row that is dropped.
-    order = in_order(recipe.columns, recipe.filters.columns)
-    for name in order:
+    if recipe.media.scenes:
+        stages.append(Scenes(recipe, stages[-1]))
+    early, late = _column_order(recipe)
+    order = [*early, *late]
+    for name in early:
+        stages.append(MadeColumn(recipe, stages[-1], name, order))
+    if recipe.duplicates:
+        stages.append(Duplicates(recipe, stages[-1]))
+    for name in late:
         stages.append(MadeColumn(recipe, stages[-1], name, order))
     chosen = stages[-1]
     if not recipe.has_captions:
@@ -71,10 +82,39 @@ def _pipeline(recipe: Recipe, named: NamedPipeline | None) -> Pipeline:
     return Pipeline(recipe, stages)
 
 
+def _with_hash(recipe: Recipe) -> Recipe:
+    if recipe.columns.get(HASH, hashing := Column(use=HASH, store=False)).use != HASH:
+        raise RecipeError(f"The column `{HASH}` has the name of one that `duplicates: near` makes. Give it another.")
+    return recipe.model_copy(update={"columns": recipe.columns | {HASH: recipe.columns.get(HASH, hashing)}})
+
+
+def _column_order(recipe: Recipe) -> tuple[list[str], list[str]]:
+    """The columns form a chain. Those that a filter reads go first, so none is computed for a row that is dropped.
+
+    A model's captions cost most, so they and the columns that need them come in a second part, after `duplicates`.
+    """
+    columns, compared = recipe.columns, compared_column(recipe)
+    order = in_order(columns, recipe.filters.columns)
+    captions = {name for name, column in columns.items() if column.use == "caption"}
+    captions.update(recipe.made_captions if recipe.duplicates else ())
+    # Copies may be told by their captions.
+    needed = [name for name in captions if compared in depending_on(columns, [name])]
+    late = depending_on(columns, captions.difference(needed))
+    return [name for name in order if name not in late], [name for name in order if name in late]
+
+
 def _require_free_names(recipe: Recipe, stages: Sequence[Stage]) -> None:
     source, assets = recipe.source, (stage.name for stage in stages if not isinstance(stage, MadeColumn))
     taken = dict.fromkeys(taken_names(recipe).difference(recipe.made_captions), "a field of the samples or batches")
     taken |= dict.fromkeys((*_OURS, *assets), "an asset, job or folder of the build")
+    if recipe.duplicates:
+        taken[f"find_{Duplicates.name}"] = "a job of the build"
+    for name in (name for name, column in recipe.columns.items() if column.use == "caption"):
+        if origin_of(name) in source.keep:
+            raise RecipeError(
+                f"source.keep names `{origin_of(name)}`, which marks a model's captions. Rename that column."
+            )
+        taken[folded(origin_of(name))] = f"the mark of the model's captions in `{name}`"
     for key in ("media", "key", "hint", "start", "end"):
         taken[folded(getattr(source, key) or "")] = f"the column of source.{key}"
     if not recipe.has_captions:

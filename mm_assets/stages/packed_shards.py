@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from mm_assets.engine.checks import Check, Verdict
 from mm_assets.engine.documents import read_table
@@ -63,7 +64,7 @@ class PackedShards(Stage):
             layout = self.recipe.stored_layout
             shard = write_shard(run.storage, run.new_stem(), name, run.shard.split, samples, types, layout)
             read_back = count_samples(run.storage, shard.tar.path)
-        files, rows = {"tar": shard.tar, "idx": shard.idx, "index": shard.index}, len(run.rows)
+        files, rows = {"tar": shard.tar, "idx": shard.idx, "index": shard.index}, shard.rows
         facts = {"samples": shard.samples, "read_back": read_back}
         return Outcome(fingerprint(shard.tar.sha256, shard.index.sha256), files, rows, 0, rows, facts=facts)
 
@@ -72,7 +73,7 @@ class PackedShards(Stage):
 
     def preview(self, storage: Storage, receipt: Receipt) -> Preview:
         index = read_table(storage, receipt.files["index"])
-        captions = caption_table((row["key"], row["caption"]) for row in index if not row["clip"])
+        captions = caption_table(pair for pair, _ in groupby((row["key"], row["caption"]) for row in index))
         # A tar of latents holds nothing to look at.
         for stage in self._earlier:
             if isinstance(stage, VideoLatents):
@@ -100,7 +101,8 @@ class PackedShards(Stage):
 
 
 def _blank(row: Row, plan: Plan) -> Sample:
-    return Sample(row.key, kept={name: cast(row.columns.get(name), kind) for name, kind in plan.column_types.items()})
+    kept = {name: cast(row.columns.get(name), kind) for name, kind in plan.column_types.items()}
+    return Sample(row.source_key, row.clip or 0, kept=kept)
 
 
 def _filled(row: Row, sample: Sample, fillers: Sequence[Filler]) -> Iterator[Sample]:

@@ -46,11 +46,11 @@ from mm_assets.report.previews import Previewer, preview_facts, without_previews
 from mm_assets.shards.fields import add_latent
 from mm_assets.shards.layouts import LOG_VARIANCE
 from mm_assets.shards.sample import Sample
+from mm_assets.shards.version import TILED
 from mm_assets.storage import Storage
 from mm_assets.words import counted
 
 _VERSION = 2
-_TILED = "tiled.json"
 _STILLS = "still_model"
 
 
@@ -93,7 +93,7 @@ class VideoLatents(CachedStage):
 
     def recover(self, sample: PublishedSample) -> Iterator[Recovered]:
         def meta(name: str) -> dict[str, object]:
-            tiled = json.loads(sample.beside(_TILED) or b"{}").get(row["media_fingerprint"], ())
+            tiled = json.loads(sample.beside(TILED) or b"{}").get(row["media_fingerprint"], ())
             found = published_meta(self.recipe, sample, name) | ({"tiled": True} if row["clip"] in tiled else {})
             return found | _still_mark(sample.manifest.models[self.role], found)
 
@@ -128,7 +128,7 @@ class VideoLatents(CachedStage):
                 add_latent(
                     clip,
                     bits,
-                    clip=slot.piece,
+                    clip=sample.clip + slot.piece,
                     result=fingerprint(name, meta["conditions"]),
                     source=meta["source"],
                     width=width,
@@ -157,7 +157,7 @@ class VideoLatents(CachedStage):
                 for name in part.fingerprints():
                     if slots := [slot for slot in part.slots(name) if "tiled" in slot.meta]:
                         clips[fingerprint(name, slots[0].meta["conditions"])] = [slot.piece for slot in slots]
-        files = {_TILED: json.dumps(clips, sort_keys=True).encode()} if clips else {}
+        files = {TILED: json.dumps(clips, sort_keys=True).encode()} if clips else {}
         # A latent may have the same bytes with and without tiles, so the tars do not show that this file changed.
         unpacked = fingerprint(sorted(clips.items())) if clips else None
         tensors = {"latent": "bfloat16"} | ({LOG_VARIANCE: "float16"} if self._has_variance else {})

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import yaml
 
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.pipelines import named_pipeline
@@ -22,6 +23,7 @@ from mm_assets.fingerprints import hash64
 from mm_assets.media.probe import probe
 from mm_assets.planning.sizes import estimate
 from mm_assets.recipe import Recipe, make_recipe
+from mm_assets.recipe.built_ins import CaptionOptions
 from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
 from mm_assets.sources.guess import Guess, guess_source
@@ -70,6 +72,34 @@ layout: nemo           # or plain: safetensors, and no pickles
     "clip": "media:\n  short_side: 512      # larger pictures are shrunk to this\n",
     "conversation": "",
 }
+_SHOTS = """\
+  scenes: {min_seconds: 1}   # each shot is a clip
+  # clips: true        # and a long shot several
+"""
+_CURATION = f"""\
+columns:
+  motion: motion       # needs: pip install 'mm-assets[footage]'
+  sharpness: sharpness
+  brightness: brightness
+  borders: borders
+  caption:
+    use: caption
+    options:
+      model: {CaptionOptions().model}   # small, and weak; name a larger one
+      # endpoint: http://localhost:8000/v1   # such as vLLM's, which is far faster
+duplicates: near
+# Choose the bounds by eye, in the report of `mm-assets build --limit 20`. Changing them computes no score again.
+# filters:
+#   columns:
+#     motion: [0.5, null]
+#     sharpness: [30, null]
+#     brightness: [20, 235]
+#     borders: [null, 0.3]
+"""
+_MODEL_WILL_CAPTION = (
+    "There are no caption files, so a model will write the captions, which takes seconds for each on a CPU. "
+    "For one caption for all rows, remove the column `caption` and set captions.template."
+)
 
 
 @dataclass(frozen=True)
@@ -118,24 +148,38 @@ def write_recipe(
     }
     if model:
         data["model"] = from_recipe(model) if os.path.isdir(model) else model
+    curation = _curation(guess) if guess.uncaptioned else ""
+    shots = _SHOTS if guess.uncaptioned == "footage" and task == guess.task else ""
+    if curation:
+        data |= yaml.safe_load(curation) | {"media": yaml.safe_load(shots) or {}}
+        warnings.append(_MODEL_WILL_CAPTION)
     recipe = make_recipe(data, folder)
     if named := named_pipeline(recipe):
         family = named.usual(recipe)
         motion = {"frames": family.frames, "fps": family.fps} if family.fps else {}
         shape = {"size": family.size} if family.fps else {"buckets": {"pixels": math.prod(family.size)}}
-        recipe = make_recipe(data | {"media": shape | motion}, folder)
+        recipe = make_recipe(data | {"media": shape | motion | (yaml.safe_load(shots) or {})}, folder)
     examples = [(row.texts, row.media) for row in guess.examples if not row.fault]
     size = recipe.samples_per_shard
     if examples:
         pipeline = graph.pipeline(recipe)
-        models = {role: each.identify(None) for role, each in pipeline.models().items()} if model else _T5_SMALL
+        encoders = {role: each for role, each in pipeline.models().items() if not role.startswith("column ")}
+        models = {role: each.identify(None) for role, each in encoders.items()} if model else _T5_SMALL
         size = max(1, int(float(f"{_SHARD_BYTES / estimate(pipeline, examples, models)[pipeline.last]:.2g}")))
     groups, said = _rehearse(recipe)
     validation = 0.0 if recipe.source.split else _validation_share(groups, guess.rows)
     recipe = recipe.model_copy(update={"samples_per_shard": size, "validation": validation})
     folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(_text(recipe, guess, found), encoding="utf-8")
+    path.write_text(
+        _text(recipe, guess, found).replace("\nmedia:\n", f"\nmedia:\n{shots}") + curation, encoding="utf-8"
+    )
     return Initialised(path, guess, recipe, warnings + said)
+
+
+def _curation(guess: Guess) -> str:
+    lines = _CURATION.splitlines(keepends=True)
+    has_motion = guess.uncaptioned == "footage"
+    return "".join(line for line in lines if has_motion or "motion" not in line)
 
 
 def _are_cut_already(guess: Guess, source: str) -> bool:
@@ -164,7 +208,9 @@ def _rehearse(recipe: Recipe) -> tuple[Hashes, list[str]]:
     for row in (row for chunk in read_rows(recipe, notes) for row in chunk):
         rows += 1
         lost = (cell for cell in row.media if isinstance(cell, str) and locator.signature(cell) == "missing")
-        if not (fault := row.fault) and not (row.conversation or any(text.strip() for text in row.texts)):
+        if not (fault := row.fault) and not (
+            row.conversation or recipe.made_captions or any(text.strip() for text in row.texts)
+        ):
             cause = "The cell is empty." if row.table else "Beside a picture a.jpg, its caption belongs in a.txt."
             fault = BadSample("no_caption", f"{cause} {_CAPTION_ADVICE}")
         if not fault and (cell := next(lost, None)):

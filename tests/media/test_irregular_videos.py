@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
-from mm_assets.media.frames import sample_frames, spaced_frames
+from mm_assets.media.frames import FrameRequest, sample_frames, spaced_frames
 from mm_assets.media.probe import probe
 from mm_assets.recipe.model import Limits
 from tests.media.files import (
@@ -127,7 +127,7 @@ def test_the_crop_that_a_container_states_is_applied(tmp_path, name, margins, op
         path.write_bytes(path.read_bytes().replace(b"\x54\xb2\x81\x04", b"\x54\xaa\x81" + bytes([bottom])))
     else:
         with_clean_aperture(path, (left - right) // 2, (top - bottom) // 2)
-    (spaced,) = spaced_frames(path, [None], 5, 64, Limits())
+    ((spaced,),) = spaced_frames(path, [None], [FrameRequest(5, 64)], Limits())
     for frames in (clip(path).frames, sample_frames(path, "all"), spaced.pixels):
         assert psnr(frames, expected) > 28
         assert np.abs(flat_areas(frames[4]) - flat_areas(expected[4])).max() <= 3

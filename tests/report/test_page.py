@@ -225,7 +225,7 @@ def test_a_columns_section_counts_the_rows_on_each_side_of_its_bound(tmp_path, b
         page.goto(f"file://{project.build().path}/report.html")
         shown = page.inner_text("#column-brightness")
         assert f"at least 128, and dropped {dark}." in shown and f"most {max(means.values()):.4g}" in shown
-        assert re.search(rf"lowest\s+{min(means, key=means.get)}\s", shown)
+        assert re.search(rf"lowest\s+[\d.]+ {min(means, key=means.get)}\s", shown)
         for name, rows in {"brightness": 30, "tint": 30 - dark}.items():
             assert sum(map(int, page.locator(f"#column-{name} .bars td:last-child").all_inner_texts())) == rows
         assert HOSTILE in page.inner_text("#column-sign") and page.locator("script, [onerror]").count() == 0

@@ -186,7 +186,8 @@ def test_columns_that_want_the_same_frames_share_one_decoding(tmp_path, monkeypa
     columns = BRIGHTNESS | {"small": {"use": "mine:colour", "short_side": 16}, "colour": "mine:colour"}
     project = with_columns(tmp_path, columns, rows=10, samples_per_shard=1)
     samples = open_dataset(project.build().path)
-    assert sorted(decoded) == ["brightness"] * 10 + ["small"] * 10
+    # The last are for the report's lowest and highest.
+    assert sorted(decoded[:20]) == ["brightness"] * 10 + ["small"] * 10 and decoded[20:] == ["packed_shards"] * 6
     for key, still in pixels(project).items():
         np.testing.assert_allclose(samples[key]["colour"], still.mean(axis=(0, 1)), rtol=1e-6)
     assert not list(project.out.glob("work/frames*/*/*"))

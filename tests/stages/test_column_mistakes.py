@@ -16,7 +16,7 @@ def refusal(project, command="build"):
 @pytest.mark.parametrize(
     ("columns", "said"),
     [
-        ({"shine": "brightness"}, ["shine", "module:"]),
+        ({"shine": "glow"}, ["shine", "module:"]),
         ({"shine": "nowhere:brightness"}, ["`shine`", "nowhere"]),
         ({"shine": "mine:brightnes"}, ["`shine`", "no function or class 'brightnes'"]),
         ({"shine": {"uses": "mine:brightness"}}, ["shine", "use"]),

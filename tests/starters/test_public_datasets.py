@@ -231,16 +231,19 @@ def test_a_workbook_gives_the_dataset_of_its_csv(tmp_path):
 def test_a_folder_without_captions_is_warned_of_at_once_and_builds_with_a_constant(tmp_path):
     write_files(tmp_path / "photos", {f"{number}.jpg": jpeg(number) for number in range(3)})
     said = run(tmp_path, "init", "photos", "--task", "clip").stdout
-    assert "3 of 3 rows will be set aside as no_caption" in said and "would publish nothing" in said
+    assert "There are no caption files" in said
 
     path = tmp_path / "recipe.yaml"
-    path.write_text(path.read_text().replace("# captions:\n#   template", "captions:\n  template"))
+    text = path.read_text().partition("\ncolumns:")[0]
+    path.write_text(text.replace("# captions:\n#   template", "captions:\n  template"))
     assert Dataset(drive(path).path).index(["caption"])["caption"].to_pylist() == ["a photo of my dog"] * 3
 
 
 def test_media_that_are_not_there_are_warned_of_at_once(tmp_path):
-    write_files(tmp_path, {"rows.csv": "media,caption\n0.jpg,a\n1.jpg,b\n", "0.jpg": jpeg(0)})
-    assert "1 of 2 rows will be set aside as missing" in run(tmp_path, "init", "rows.csv", "--task", "clip").stdout
+    write_files(tmp_path, {"rows.csv": "media,caption\n0.jpg,a\n1.jpg,b\n2.jpg,\n", "0.jpg": jpeg(0)})
+    said = run(tmp_path, "init", "rows.csv", "--task", "clip").stdout
+    assert "1 of 3 rows will be set aside as missing" in said and "1 of 3 rows will be set aside as no_caption" in said
+    assert "would publish nothing" in said
 
 
 @pytest.mark.parametrize(("saved", "written"), [("utf-8", "utf-8"), ("utf-8-sig", "utf-8"), ("utf-16", "utf-16")])
