@@ -28,7 +28,6 @@ from mm_assets.similarity import Equal, Likeness, NearHashes, NearVectors, origi
 from mm_assets.storage import Storage
 
 _VERSION = 1
-_SHOWN = 20
 _EXPECTED = pa.schema({"key": pa.string(), "fails": pa.bool_()})
 _ROW = np.dtype(
     [("shard", "<i4"), ("pixels", "<i8"), ("kind", "<u8"), ("content", "<u8"), ("is_packed", "?"), ("failed", "?")]
