@@ -15,9 +15,8 @@ from typing import Any, Literal
 from mm_assets.errors import BadSample, RecipeError
 from mm_assets.recipe.loading import make_recipe
 from mm_assets.recipe.model import Recipe, Task
-from mm_assets.sources.cells import as_captions, as_media, as_span, unpacked
+from mm_assets.sources.cells import as_span, unpacked
 from mm_assets.sources.chunks import NAME_COLUMN, Chunk, Request
-from mm_assets.sources.columns import as_number
 from mm_assets.sources.conversations import holds_conversations
 from mm_assets.sources.files import SourceFile, is_zipped, source_folder
 from mm_assets.sources.formats import Contents, find_contents, read_chunks
@@ -25,6 +24,17 @@ from mm_assets.sources.local_files import is_absolute
 from mm_assets.sources.lookups import folded
 from mm_assets.sources.media_folder import FOLDER_COLUMN
 from mm_assets.sources.rows import SourceRow, read_rows
+from mm_assets.sources.scoring import (
+    CAPTION_WORDS,
+    FOLDER_WORDS,
+    KEY_WORDS,
+    SPLIT_WORDS,
+    caption_score,
+    is_accessory,
+    is_aesthetic_score,
+    media_score,
+    name_score,
+)
 from mm_assets.sources.splits import split_named
 from mm_assets.sources.suffixes import PICTURES, VIDEOS, names_media, suffix_of
 from mm_assets.sources.survey import survey
@@ -35,15 +45,6 @@ from mm_assets.words import some
 
 EXAMPLES = 20
 _SAMPLE_ROWS = 200
-# Best first.
-_MEDIA_WORDS = ("media", "video", "image", "img", "photo", "picture", "file", "filename", "filepath", "path", "url")
-_CAPTION_WORDS = (
-    *("caption", "captions", "text", "prompt", "txt", "sentence", "sentences"),
-    *("description", "alt", "comment", "title", "name", "label"),
-)
-_KEY_WORDS = ("id", "key", "uid", "uuid", "videoid", "hash", "sha256")
-_FOLDER_WORDS = ("filepath", "folder", "dir", "directory")
-_SPLIT_WORDS = ("split", "set", "subset", "partition")
 _TIME = re.compile(r"(?:clip_)?(start|end)(?:_?time|_s|_secs?|_seconds)?")
 _VIDEO_PAGE = re.compile(r"https?://([\w-]+\.)?(youtube\.com|youtu\.be)/")
 
@@ -105,9 +106,9 @@ def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
         names = {source[key]: key for key in ("media", "caption")}
         columns = tuple(names.get(name, name) for name in header)
         source |= {"header": columns, "media": "media", "caption": "caption"}
-    keys = [name for name in columns if _name_score(name, _KEY_WORDS) and name not in source.values()]
-    keys.sort(key=lambda name: -_name_score(name, _KEY_WORDS))
-    found = survey(_recipe(path, task, source), keys, [name for name in columns if _name_score(name, _SPLIT_WORDS)])
+    keys = [name for name in columns if name_score(name, KEY_WORDS) and name not in source.values()]
+    keys.sort(key=lambda name: -name_score(name, KEY_WORDS))
+    found = survey(_recipe(path, task, source), keys, [name for name in columns if name_score(name, SPLIT_WORDS)])
     if found.ignored_splits:
         warnings.append(
             "Some paths have a name such as `val` or `test`, but too few rows have a split for the recipe to use them. "
@@ -116,7 +117,7 @@ def _guess(path: str, contents: Contents, encoding: str | None) -> Guess:
     encodings = {name.removesuffix("-variants") for name in found.encodings}
     source |= {
         "key": found.key,
-        "keep": tuple(name for name in columns if _is_aesthetic_score(name, sample.get(name, [])))[:1],
+        "keep": tuple(name for name in columns if is_aesthetic_score(name, sample.get(name, [])))[:1],
         "split": found.split,
         "group": "media" if found.media_repeat else None,
         # Another guess would be trusted in silence once it stood in the recipe.
@@ -196,19 +197,19 @@ def _media(
 
     `tables` is empty unless the source is on this disk.
     """
-    scores = {name: score for name, found in sample.items() if found and (score := _media_score(name, found))}
+    scores = {name: score for name, found in sample.items() if found and (score := media_score(name, found))}
     ranked = sorted(scores, key=lambda name: -scores[name])
     if ranked and any(isinstance(cell, bytes | dict) for cell in sample[ranked[0]]):
         return {"media": ranked[0]}
     is_pages = bool(ranked) and all(_VIDEO_PAGE.match(str(cell)) for cell in sample[ranked[0]])
-    folders = [name for name in sample if _name_score(name, _FOLDER_WORDS)]
+    folders = [name for name in sample if name_score(name, FOLDER_WORDS)]
     files = [
-        name for name in ranked if not _is_accessory(name) and any(names_media(str(cell)) for cell in sample[name])
+        name for name in ranked if not is_accessory(name) and any(names_media(str(cell)) for cell in sample[name])
     ][:3]
     # A column of folders goes first, since the first rows may all be in one of them.
     ways = [*(f"{{{folder}}}/{{{name}}}" for folder in folders for name in files if name != folder), *ranked[:1]]
     if not files and (is_pages or not ranked):
-        ids = [name for name in sample if _name_score(name, _KEY_WORDS)]
+        ids = [name for name in sample if name_score(name, KEY_WORDS)]
         ways += [f"{{{name}}}.{suffix}" for name in ids for suffix in ("mp4", "jpg")]
     ways += files
     if tables and (place := locate(tables, ways, cells)):
@@ -216,7 +217,7 @@ def _media(
         if place.prefix:
             way = f"{place.prefix}/{way if '{' in way else f'{{{way}}}'}"
         return {"media": way, "root": _root(path, place, warnings)}
-    best = _best(sample, _media_score, "pictures or videos (paths, URLs or bytes)", path, sample)
+    best = _best(sample, media_score, "pictures or videos (paths, URLs or bytes)", path, sample)
     if is_pages:
         warnings.append(
             f"The column {best!r} links to YouTube's pages, which are not files. Download the videos beside the "
@@ -255,8 +256,8 @@ def _conversation_root(path: str, tables: list[SourceFile], source: dict[str, An
 
 def _caption(path: str, sample: Sample, media: str, is_named: bool, warnings: list[str]) -> str:
     others = {name: cells for name, cells in sample.items() if name != media}
-    caption = _best(others, _caption_score, "captions", path, sample)
-    if is_named and not _name_score(caption, _CAPTION_WORDS):
+    caption = _best(others, caption_score, "captions", path, sample)
+    if is_named and not name_score(caption, CAPTION_WORDS):
         warnings.append(
             f"No column is named like a caption. source.caption is {caption!r}, which has the most words, such as "
             f"{str(sample[caption][0])[:60]!r}."
@@ -274,7 +275,7 @@ def _clips(sample: Sample, caption: str, media: Sequence[Any]) -> dict[str, Any]
     lists = {name: [unpacked(cell) for cell in cells] for name, cells in sample.items()}
     lengths = {name: [len(c) if isinstance(c, list) else None for c in cells] for name, cells in lists.items()}
     for name, cells in lists.items():
-        if cells and _name_score(name, ("timestamp", "timestamps", "time", "times", "span", "spans", "segment")):
+        if cells and name_score(name, ("timestamp", "timestamps", "time", "times", "span", "spans", "segment")):
             if all(map(_is_span, cells)):
                 return {"start": f"{name}.0", "end": f"{name}.1"}
             if all(isinstance(cell, list) and all(map(_is_span, cell)) for cell in cells) and any(lengths[caption]):
@@ -299,54 +300,3 @@ def _best(among: Sample, score: Callable[[str, list[Any]], float], what: str, pa
             "Name the columns `media` and `caption`, or write a recipe that sets source.media and source.caption."
         )
     return max(scores, key=scores.__getitem__)
-
-
-def _name_score(name: str, words: Sequence[str]) -> float:
-    """Above 1 if the name is one of the words, above 0 if it has one as a part."""
-    parts = re.split(r"[_.]", folded(name))
-    ranks = [1 - place / len(words) for place, word in enumerate(words) if word in parts]
-    return max(ranks) + (len(parts) == 1) if ranks else 0
-
-
-def _media_likeness(cell: Any) -> float:
-    try:
-        media = as_media(cell, "")
-    except BadSample:
-        return 0
-    if isinstance(media, bytes):
-        return 1.5
-    return 1 if names_media(media) else 0.6 if is_url(media) else 0
-
-
-def _is_accessory(name: str) -> bool:
-    return _name_score(name, ("thumbnail", "thumb", "mask", "hint", "page", "conditioning")) > 0
-
-
-def _media_score(name: str, cells: list[Any]) -> float:
-    named = -1 if _is_accessory(name) else _name_score(name, _MEDIA_WORDS)
-    content = sum(map(_media_likeness, cells)) / len(cells)
-    return 2 + 4 * content + named if content > 0.3 else named if named > 1 else 0
-
-
-def _caption_score(name: str, cells: list[Any]) -> float:
-    if any(isinstance(cell, bytes) for cell in cells) or sum(map(_media_likeness, cells)) > len(cells) / 2:
-        return 0
-    try:
-        texts = [text for cell in cells for text in as_captions(cell)]
-    except BadSample:
-        return 0
-    words = sum(len(text.split()) for text in texts) / max(1, len(texts))
-    # `caption_id`, `text_length` and a `label` of numbers are not captions, while a `caption` may be a number.
-    has_letters = any(character.isalpha() for text in texts for character in text)
-    if _name_score(name, _CAPTION_WORDS[:5]) <= 1 and (not has_letters or _name_score(name, _KEY_WORDS)):
-        return 0
-    if _name_score(name, ("negative", "neg")) or folded(name) in (*_FOLDER_WORDS, *_SPLIT_WORDS):
-        return 0
-    # A class's name is the caption only for want of sentences.
-    named = 0.5 if folded(name) == "label" else _name_score(name, _CAPTION_WORDS)
-    return 2 * named + min(words, 8) / 4
-
-
-def _is_aesthetic_score(name: str, cells: list[Any]) -> bool:
-    named = "aesthetic" in folded(name) or folded(name) == "aes"
-    return named and any(as_number(cell) is not None for cell in cells)
