@@ -6,6 +6,7 @@ from mm_assets.compute.choice import runner_for, width_of
 from mm_assets.compute.driver import Driver
 from mm_assets.engine.progress import SILENT, Listener
 from mm_assets.engine.running import output_of
+from mm_assets.engine.whole import run_whole
 from mm_assets.planning.plan import make_plan
 from mm_assets.publishing.dataset import is_published, publish
 from mm_assets.publishing.record import published_warnings
@@ -21,7 +22,9 @@ def drive(recipe, models=None, runner=None, listener=SILENT, retry=False):
     models, tally = {**pipeline.models(), **(models or {})}, Tally(pipeline)
     planned = make_plan(pipeline, models, retry)
     with Driver(pipeline, planned.plan, planned.pending, Listener(tally, listener)) as driver:
-        driver.run(runner or runner_for(recipe.compute), models, width_of(recipe.compute))
+        runner = runner or runner_for(recipe.compute)
+        for _ in driver.phases(lambda: run_whole(pipeline, planned.plan)):
+            driver.run_phase(runner, models, width_of(recipe.compute))
     if not is_published(pipeline, storage, planned.plan, planned.states):
         publish(pipeline, storage)
     return tally.result(storage, time.perf_counter() - start, planned.plan, published_warnings(storage))

@@ -17,7 +17,7 @@ from mm_assets.engine.progress import Due, Listener
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.running import StageCall, output_of, require_planned
 from mm_assets.engine.stage import Stage
-from mm_assets.engine.whole import decision_of, is_whole_due, next_phase, run_whole
+from mm_assets.engine.whole import decision_of, is_whole_due, next_phase
 
 _MOST_WAVES = 32
 # At the end of each step the workers wait for the last shard, so a wave has several for each.
@@ -57,12 +57,8 @@ class Driver:
             self._runner = runner
             self._background.start(runner)
 
-    def run(self, runner: Runner, models: Models, workers: int) -> None:
-        """All that is due, with no one else to call the steps."""
-        for _ in self.phases(lambda: run_whole(self._pipeline, self.plan)):
-            self.run_phase(runner, models, workers)
-
     def run_phase(self, runner: Runner, models: Models, workers: int) -> None:
+        """All that is due now, with no one else to call the steps."""
         self.start(runner)
         for wave in self.waves(workers):
             for stage in self._pipeline:
@@ -93,7 +89,8 @@ class Driver:
             # Someone else is at work on the output. Publishing will say so.
             if decision in decisions if is_whole else pending == before:
                 return
-            decisions += [decision] if is_whole else []
+            if is_whole:
+                decisions.append(decision)
 
     def take(self, due: Due) -> None:
         """Turn to other work, with the same workers."""

@@ -12,7 +12,7 @@ from mm_assets.compute.choice import runner_for, runner_here, width_of
 from mm_assets.compute.driver import Driver
 from mm_assets.compute.gpus import local_devices
 from mm_assets.engine.documents import across, read_document, write_document
-from mm_assets.engine.freshness import Freshness
+from mm_assets.engine.freshness import Freshness, pending_in
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import Plan, read_plan
 from mm_assets.engine.progress import SILENT, Due, Listener
@@ -115,7 +115,7 @@ def build_rank(recipe: Recipe, rank: Rank, listener: Listener = SILENT, retry: b
 
     def pending() -> Due:
         states = across(storage, Freshness(storage, pipeline, plan).state, taken)
-        return {shard: state.stale for shard, state in zip(taken, states, strict=True) if state.stale}
+        return pending_in(dict(zip(taken, states, strict=True)))
 
     tally, due, waits = Tally(pipeline), pending(), False
     with Driver(pipeline, plan, due, Listener(tally, listener)) as driver:

@@ -73,15 +73,11 @@ def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
         runs = [planner, *instance.get_runs(dg.RunsFilter(tags={PLAN_TAG: token}), ascending=True)]
         states, requests = Freshness(output_of(pipeline.recipe), pipeline, plan).states(), list[dg.RunRequest]()
         if step != "record" and _is_wanted(instance, runs):
-            requests = _next_runs(instance, pipeline, jobs, plan, states, step)
+            requests, step = _next_runs(instance, pipeline, jobs, plan, states, step)
         caught_up = catch_up(instance, runs[-1], pipeline, plan, states, _HISTORY_SECONDS)
         if not requests:
             step = "done" if caught_up else "record"
             return dg.SensorResult([], "Nothing is left to launch.", json.dumps({token: step}))
-        if not pending_in(states):
-            step = "record"
-        else:
-            step = _phase_mark(pipeline, states, step) if pipeline.whole else _STEPS[_STEPS.index(step) + 1]
         return dg.SensorResult(requests, cursor=json.dumps({token: step}))
 
     return finish
@@ -102,17 +98,20 @@ def _is_wanted(instance: dg.DagsterInstance, runs: list[dg.DagsterRun]) -> bool:
 
 def _next_runs(
     instance: dg.DagsterInstance, pipeline: Pipeline, jobs: Jobs, plan: Plan, states: States, step: str
-) -> list[dg.RunRequest]:
+) -> tuple[list[dg.RunRequest], str]:
+    """The runs of this step, and the step that follows them."""
     names, tags = Names(pipeline.recipe), {PLAN_TAG: plan.token}
     if is_published(pipeline, output_of(pipeline.recipe), plan, states):
-        return []
+        return [], step
     if not pending_in(states):
-        return [dg.RunRequest(f"{plan.token}/publish", job_name=jobs.publish.name, tags=tags)]
-    due, mark = next_phase(pipeline, _due(pipeline, states, step)), step
-    if step == "publish" or (pipeline.whole and (mark := _phase_mark(pipeline, states, step)) == step):
-        return []
+        return [dg.RunRequest(f"{plan.token}/publish", job_name=jobs.publish.name, tags=tags)], "record"
+    due = next_phase(pipeline, _due(pipeline, states, step))
+    mark = _phase_mark(pipeline, states, due) if pipeline.whole else step
+    if step == "publish" or (pipeline.whole and mark == step):
+        return [], step
+    following = mark if pipeline.whole else _STEPS[_STEPS.index(step) + 1]
     if is_whole_due(pipeline, due):
-        return [dg.RunRequest(f"{plan.token}/{mark}", job_name=jobs.whole[0].name, tags=tags)]
+        return [dg.RunRequest(f"{plan.token}/{mark}", job_name=jobs.whole[0].name, tags=tags)], following
     order = instance.get_dynamic_partitions(names.of("shards"))
     return [
         dg.RunRequest(
@@ -122,12 +121,11 @@ def _next_runs(
             tags=tags | shards.tags,
         )
         for shards in shard_ranges(order, due, jobs.shards_per_run, _GAP)
-    ]
+    ], following
 
 
-def _phase_mark(pipeline: Pipeline, states: States, step: str) -> str:
+def _phase_mark(pipeline: Pipeline, states: States, due: Due) -> str:
     """With a whole stage the steps cannot be counted. Each is known by its work, and is launched once."""
-    due = next_phase(pipeline, _due(pipeline, states, step))
     return fingerprint([(shard, list(stages)) for shard, stages in due.items()], sorted(decision_of(pipeline, states)))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from mm_assets.engine.freshness import Freshness, Pending, pending_in
 from mm_assets.engine.pipeline import Models
 from mm_assets.engine.running import output_of
+from mm_assets.engine.whole import is_whole_due
 from mm_assets.fingerprints import hash64
 from mm_assets.planning.changes import describe_changes
 from mm_assets.planning.disk_space import plan_bytes, rewritten_stages, stage_bytes
@@ -71,7 +72,7 @@ def status(recipe: RecipeLike, models: Models | None = None) -> Status:
         uncut = to_make[pipeline.cutter or ""]
         if uncut:
             reasons.append(f"the shots of {counted(uncut, 'file')} are not known yet, and each file counts as one clip")
-        if pipeline.whole and draft.previous and any(pipeline.whole.name in stages for stages in pending.values()):
+        if pipeline.whole and draft.previous and is_whole_due(pipeline, pending):
             reasons.append(f"{pipeline.whole.name} looks at all shards again, so rows of others may leave or return")
         return Status(
             rows=plan.rows,

@@ -124,7 +124,7 @@ def _succession(content: Content, before: Manifest) -> list[str]:
     """The warnings on replacing `before`. Raises `Unfit` if too many of its rows would go."""
     recipe, removed = content.pipeline.recipe, rows_removed(content.storage, before, content.shards, content.rejects)
     takeover = takeover_warning(content.storage, recipe, content.plan, before)
-    has_shots = content.rejected_clips is not None and before.rejected_clips is not None
+    has_shots = content.rejected_clips is not None and before.has_shots
     clips = clips_removed(content.storage, before, content.shards, content.rejects) if has_shots else 0
     if refusal := removal_refusal(recipe, before, removed) or removal_refusal(recipe, before, clips, of_clips=True):
         whose = f" That version is another recipe's, `{before.name}`: check `output`." if takeover else ""

@@ -83,7 +83,7 @@ class Rewriter:
     def _staged(self, old: Manifest, folder: str, staged: str) -> Manifest:
         storage, entries, kept = self.storage, {shard.name: shard for shard in old.shards}, KeptFiles(self.storage)
         shards, cuts = list[WrittenShard](), dict[str, _Cut]()
-        dataset, by_clip = Dataset(storage.url(folder)), old.rejected_clips is not None
+        dataset, by_clip = Dataset(storage.url(folder)), old.has_shots
         for name, index in cutting.shard_indexes(storage, folder):
             entry, left, stem = entries[name], cutting.without_keys(index, self.keys), f"{FORGETTING}/shards/{name}"
             tar = StoredFile(f"{folder}/{name}", entry.size, entry.sha256, 0)
@@ -171,9 +171,7 @@ class Rewriter:
                     indexes = (
                         index for name, index in cutting.shard_indexes(self.storage, folder) if name == f"{shard}.tar"
                     )
-                    cut = _Cut(
-                        part.tar, samples_in(next(indexes).to_pylist(), dataset.manifest.rejected_clips is not None)
-                    )
+                    cut = _Cut(part.tar, samples_in(next(indexes).to_pylist(), dataset.manifest.has_shots))
                 owners = {name: its for name, its in after.items() if its or not before[name]}
                 tar, samples = (cut.tar, cut.samples) if cut and part.tar else ("", None)
                 self._parts[path] = write_catalogued(self.storage, part, owners, tar, samples).path

@@ -116,7 +116,7 @@ def rows_removed(storage: Storage, before: Manifest, shards: Sequence[WrittenSha
 
     A row that has a new key and the same media is not gone, unless there are fewer rows than there were.
     """
-    excluded = _hashes(rejects.filter(pc.equal(rejects["reason"], "excluded")).to_batches(), ["key"])[0]
+    excluded = _excluded_keys(rejects)
     columns = ["key", "media_digest"]
     keys, media = _hashes((batch for shard in shards for batch in read_batches(storage, shard.index, columns)), columns)
     with suppress(DatasetError):
@@ -126,6 +126,10 @@ def rows_removed(storage: Storage, before: Manifest, shards: Sequence[WrittenSha
         fewer = len(np.unique(old_keys[~meant])) - sum(shard.rows for shard in shards)
         return max(len(np.unique(old_keys[~stays & ~meant])), fewer)
     return before.packed - sum(shard.rows for shard in shards) - len(excluded)
+
+
+def _excluded_keys(rejects: pa.Table) -> npt.NDArray[np.int64]:
+    return _hashes(rejects.filter(pc.equal(rejects["reason"], "excluded")).to_batches(), ["key"])[0]
 
 
 def _hashes(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> list[npt.NDArray[np.int64]]:
@@ -138,11 +142,10 @@ def _hashes(batches: Iterable[pa.RecordBatch], columns: Sequence[str]) -> list[n
 
 def clips_removed(storage: Storage, before: Manifest, shards: Sequence[WrittenShard], rejects: pa.Table) -> int:
     """By how many the clips of `before` have become fewer, apart from those of rows that were excluded."""
-    excluded = _hashes(rejects.filter(pc.equal(rejects["reason"], "excluded")).to_batches(), ["key"])[0]
     meant = 0
     with suppress(DatasetError):
         (keys,) = _hashes(Table(storage, f"versions/{before.version}/{INDEX}").batches(["key"]), ["key"])
-        meant = int(np.isin(keys, excluded).sum())
+        meant = int(np.isin(keys, _excluded_keys(rejects)).sum())
     return before.samples - meant - sum(shard.samples for shard in shards)
 
 

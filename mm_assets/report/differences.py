@@ -68,7 +68,7 @@ class Comparison:
     def __init__(self, old: Version, new: Version) -> None:
         self.old, self.new, self._comparer = old, new, RowComparer(old, new)
         self.settings = _changed_settings(old.manifest, new.manifest)
-        self._has_shots = any(side.manifest.rejected_clips is not None for side in (old, new))
+        self._has_shots = old.manifest.has_shots or new.manifest.has_shots
         self._all = _rows_of(old), _rows_of(new)
         self._common = self._match()
         self._old, self._new = (rows[common] for rows, common in zip(self._all, self._common, strict=True))

@@ -80,7 +80,7 @@ def _told(dataset: Dataset, rows: list[Data], faults: list[Data]) -> Data:
         "version": manifest.version,
         "rejects": [fault | {"advice": ADVICE.get(fault["reason"], "")} for fault in faults],
     }
-    if has_shots := manifest.rejected_clips is not None:
+    if has_shots := manifest.has_shots:
         told["rejected_clips"] = rows_with(Table(dataset.storage, REJECTED_CLIPS), "key", told["key"])
     if not rows:
         return told | {name: faults[0][name] for name in ("row", "reason", "detail")}

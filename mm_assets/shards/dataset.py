@@ -103,7 +103,7 @@ class Dataset:
 
     def rejected_clips(self) -> pa.Table:
         """The clips that were left out. There are none without `media.scenes`."""
-        return CLIPS.empty_table() if self.manifest.rejected_clips is None else self._table(REJECTED_CLIPS, None)
+        return self._table(REJECTED_CLIPS, None) if self.manifest.has_shots else CLIPS.empty_table()
 
     def read(self, shard: str, offset: int, size: int) -> dict[str, bytes]:
         """One sample's members, by suffix without leading dots: `pth`, `json`, `0.jpg`. One ranged read."""

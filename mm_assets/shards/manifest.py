@@ -107,6 +107,11 @@ class Manifest(BaseModel):
         return isinstance(source, dict) and bool(source.get("hint"))
 
     @property
+    def has_shots(self) -> bool:
+        """Whether the recipe has `media.scenes`."""
+        return self.rejected_clips is not None
+
+    @property
     def rejected_clips(self) -> dict[str, int] | None:
         """The clips that were left out, by reason. None unless the recipe has `media.scenes`."""
         return self.extra.get("rejected_clips")

@@ -135,7 +135,7 @@ def _row_problems(dataset: Dataset) -> Iterator[str]:
     faulty = rejects.filter(pc.not_equal(rejects["reason"], "duplicate_key"))["key"]
     if len(both := faulty.filter(pc.is_in(faulty, keys))):
         yield f"{len(both):,} keys are both packed and rejected, such as {both[0].as_py()!r}."
-    if manifest.rejected_clips is not None:
+    if manifest.has_shots:
         clips = dataset.rejected_clips()
         if Counter(clips["reason"].to_pylist()) != manifest.rejected_clips:
             yield f"The reasons in {REJECTED_CLIPS} are not those that the manifest counts."
