@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mm_assets.exporting.folder import ExportResult, export
     from mm_assets.items import Failure, Item, Reject
     from mm_assets.orchestration.building import build
+    from mm_assets.orchestration.component import RecipeComponent
     from mm_assets.orchestration.factory import build_definitions
     from mm_assets.orchestration.resources import ComputeResource, TextEncoderResource, VideoEncoderResource
     from mm_assets.planning.status import status
@@ -24,6 +25,7 @@ __all__ = [
     "Item",
     "MMAssetsError",
     "Recipe",
+    "RecipeComponent",
     "Reject",
     "TextEncoderResource",
     "VideoEncoderResource",
@@ -43,6 +45,7 @@ _MODULES = {
     "Item": "items",
     "MMAssetsError": "errors",
     "Recipe": "recipe",
+    "RecipeComponent": "orchestration.component",
     "Reject": "items",
     "TextEncoderResource": "orchestration.resources",
     "VideoEncoderResource": "orchestration.resources",
@@ -58,3 +61,8 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'mm_assets' has no attribute {name!r}")
     return getattr(importlib.import_module(f"mm_assets.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    """`dg` finds the component by going through these."""
+    return __all__

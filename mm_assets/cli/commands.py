@@ -7,7 +7,7 @@ import os
 import shlex
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,9 @@ from mm_assets.cli import texts
 from mm_assets.cli.diff import diff as diff_versions
 from mm_assets.cli.output import Printer, command, tell
 from mm_assets.cli.show import show as show_dataset
+
+if TYPE_CHECKING:
+    from mm_assets.report.summary import BuildResult
 
 app = typer.Typer(
     help="make for multimodal training data: from a table of media and captions to shards that a trainer reads.",
@@ -69,14 +72,17 @@ def demo(
 ) -> None:
     """Make a small source and its recipe, and build it."""
     with command(as_json) as show:
+        from mm_assets.home import remember_recipe
         from mm_assets.starters.demo import DEMOS, write_demo
 
         recipe = write_demo(folder or Path(DEMOS[task.value].name.replace("_", "-")), task.value)
         if build:
             tell(f"Building {recipe}")
-            _build(recipe, None, show)
+            result = _build(recipe)
+            show(result.to_json(), texts.demo_text(recipe, result))
         else:
-            show({"recipe": str(recipe)}, f"Wrote {recipe}")
+            remember_recipe(recipe)
+            show({"recipe": str(recipe)}, texts.demo_text(recipe, None))
 
 
 @app.command()
@@ -116,7 +122,8 @@ def build(
     """Bring the dataset up to date."""
     with command(as_json) as show:
         if not (ranks and _build_as_rank(recipe, limit, show, retry)):
-            _build(recipe, limit, show, retry)
+            result = _build(recipe, limit, retry)
+            show(result.to_json(), texts.build_text(result))
 
 
 def _build_as_rank(path: Path, limit: int | None, show: Printer, retry: bool) -> bool:
@@ -134,7 +141,7 @@ def _build_as_rank(path: Path, limit: int | None, show: Printer, retry: bool) ->
     return True
 
 
-def _build(path: Path, limit: int | None, show: Printer, retry: bool = False) -> None:
+def _build(path: Path, limit: int | None = None, retry: bool = False) -> BuildResult:
     from mm_assets.recipe import load_recipe
 
     recipe = load_recipe(path)
@@ -145,10 +152,9 @@ def _build(path: Path, limit: int | None, show: Printer, retry: bool = False) ->
 
     try:
         with progress_bars() as bars:
-            result = build(recipe, limit=limit, listener=bars, retry=retry)
+            return build(recipe, limit=limit, listener=bars, retry=retry)
     finally:
         remember_recipe(path)
-    show(result.to_json(), texts.build_text(result))
 
 
 @app.command()
@@ -250,7 +256,7 @@ def forget(
 def ui(
     recipes: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[RECIPE...]", help="By default those built here, and those in recipes/ and here."),
+        typer.Argument(metavar="[RECIPE...]", help="By default those used here, and those in recipes/ and here."),
     ] = None,
     host: Annotated[str, typer.Option(help="The UI has no login, so it listens on loopback.")] = "127.0.0.1",
     port: Annotated[int, typer.Option("--port", "-p", min=1, max=65535)] = 3000,

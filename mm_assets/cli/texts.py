@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mm_assets.words import counted, readable_size, some
@@ -51,6 +53,19 @@ def build_text(result: BuildResult) -> str:
         busy = "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of the time."
         lines += [f"Time: {spent}.{busy}", f"  {result.advice}"]
     return "\n".join([*lines, f"Version {result.version}: {result.path}", *_warning_lines(result.warnings)])
+
+
+def demo_text(recipe: Path, result: BuildResult | None) -> str:
+    build = shlex.join(["mm-assets", "build", str(recipe)])
+    if result is None:
+        return f"Wrote {recipe}\nNext: `{build}`, or build it in Dagster with `mm-assets ui`."
+    lines = [
+        build_text(result),
+        f"Report: {result.path}/report.html",
+        f"Next: open the report, or see the build in Dagster with `mm-assets ui`. Edit {recipe.parent / 'source'} "
+        f"and run `{build}`: only what you changed is made again.",
+    ]
+    return "\n".join(lines)
 
 
 def rank_text(result: RankResult, publishing: str) -> str:

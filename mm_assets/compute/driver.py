@@ -45,8 +45,8 @@ class Driver:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        # A Dagster run that ends with work in the background has failed or been cancelled, and may hold the pool.
-        is_hurried = kind is KeyboardInterrupt or not self._keeps_gpu
+        # A run of assets that ends with work in the background has failed or been cancelled, and may hold the pool.
+        is_hurried = (kind is not None and not issubclass(kind, Exception)) or not self._keeps_gpu
         self._background.close(_INTERRUPTED_SECONDS if is_hurried else _PATIENCE_SECONDS)
         if self._runner:
             self._runner.close()
@@ -58,13 +58,16 @@ class Driver:
             self._background.start(runner)
 
     def run_phase(self, runner: Runner, models: Models, workers: int) -> None:
-        """All that is due now, with no one else to call the steps."""
+        for _ in self.receipts(runner, models, workers):
+            pass
+
+    def receipts(self, runner: Runner, models: Models, workers: int) -> Iterator[Receipt]:
+        """Do all that is due now, wave by wave."""
         self.start(runner)
         for wave in self.waves(workers):
             for stage in self._pipeline:
                 if shards := [shard for shard, stages in wave.items() if stage.name in stages]:
-                    for _ in self.step(stage.name, shards, models.get(stage.role)):
-                        pass
+                    yield from self.step(stage.name, shards, models.get(stage.role))
 
     def phases(self, decide: Callable[[], object]) -> Iterator[Due]:
         """The caller runs each phase's steps. There is one phase, unless a stage sees the whole dataset.

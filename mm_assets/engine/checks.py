@@ -43,15 +43,15 @@ def all_finite(receipt: Receipt) -> Verdict:
     if not count:
         return Verdict(True, "Every value is finite and in range.", shown={"set_aside": 0})
     faults = [example for example in receipt.examples if example[1] in _NUMERIC_FAULTS]
-    named = ", ".join(_as_code(key) for key, _, _ in faults[:_NAMED_KEYS])
+    named = ", ".join(as_code(key) for key, _, _ in faults[:_NAMED_KEYS])
     named += f" and {count - _NAMED_KEYS:,} more" if count > _NAMED_KEYS else ""
     keys, rejects = ", ".join(key for key, _, _ in faults), Table(("key", "reason", "detail"), faults)
     description = f"Set aside, and not packed: {named}."
     return Verdict(False, description, "by max_rejected", {"set_aside": count, "keys": keys, "rejects": rejects})
 
 
-def _as_code(key: str) -> str:
-    """A key stays text on one line, between more backticks than it holds in a row."""
-    line = " ".join(key[:300].splitlines())
+def as_code(text: str) -> str:
+    """In Markdown, a user's text stays text on one line, between more backticks than it holds in a row."""
+    line = " ".join(text[:300].splitlines())
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     return f"{fence} {line} {fence}" if len(fence) > 1 else f"`{line}`"

@@ -42,3 +42,8 @@ class Pipeline:
     def counted_as(self, what: str) -> list[str]:
         """The stages whose results count as `texts`, `media` or `values`."""
         return [stage.name for stage in self if isinstance(stage, CachedStage) and stage.counts_as == what]
+
+    @property
+    def shares_frames(self) -> bool:
+        """Whether stages keep decoded frames on the disk for later ones."""
+        return any(stage.uses_up for stage in self)

@@ -64,12 +64,21 @@ class DryRun:
 
 
 @dataclass(frozen=True)
+class Thumbnails:
+    """Of one sample."""
+
+    key: str
+    caption: str
+    pictures: list[tuple[str, str]]
+    """A label and a data URI each."""
+
+
+@dataclass(frozen=True)
 class Preview:
     """What the UI shows of a shard. Dagster keeps it for good, so it is small."""
 
     tables: dict[str, Table] = field(default_factory=dict)
-    thumbnails: list[list[str]] = field(default_factory=list)
-    """For each of a few samples, data URIs."""
+    thumbnails: list[Thumbnails] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,10 @@ class Stage(ABC):
     def estimate(self, example: Example) -> Size:
         return Size()
 
+    def counts(self, receipt: Receipt) -> dict[str, int]:
+        """The work that the receipt stands for, under the names that the UI shows."""
+        return {}
+
     def preview(self, storage: Storage, receipt: Receipt) -> Preview:
         return Preview()
 
@@ -177,6 +190,9 @@ class CachedStage(Stage):
     @abstractmethod
     def results(self, plan: Plan) -> Callable[[Row], list[str]]:
         """Gives the function from a row to the fingerprints of the results that it needs."""
+
+    def counts(self, receipt: Receipt) -> dict[str, int]:
+        return {"encoded": receipt.encoded, "reused": receipt.reused}
 
     def conditions(self) -> Conditions:
         return lambda meta: None

@@ -1,28 +1,31 @@
-"""What asks for a new plan: the recipe's schedule, its watch on the source, and its upstream asset."""
+"""What launches a build: the recipe's schedule, its watch on the source, and its upstream asset."""
 
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 import dagster as dg
 
-from mm_assets.engine.freshness import Freshness
 from mm_assets.engine.pipeline import Models, Pipeline
-from mm_assets.engine.plan import read_plan
 from mm_assets.engine.running import output_of
 from mm_assets.errors import MMAssetsError
 from mm_assets.fingerprints import fingerprint
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.finishing import BUSY, finish_sensor, is_under_way
 from mm_assets.orchestration.jobs import Jobs
-from mm_assets.orchestration.names import PLAN_TAG, RECIPE_TAG, Names
+from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.resources import encoder_keys, models_of
-from mm_assets.orchestration.runs import is_command_line
 from mm_assets.planning.drafting import drafting
-from mm_assets.publishing.dataset import is_published
 from mm_assets.recipe import Recipe
 
 _RUNNING = dg.DefaultSensorStatus.RUNNING
-_HANDOVER_SECONDS = 120
+# Dagster cuts a tick off after a minute. A source that takes longer than this to read is left to a run.
+_LOOK_SECONDS = 20.0
+# Such runs are so many times as far apart as the reading takes.
+_PAUSE = 10
+_LAUNCHED = "launched at "
 
 
 def recipe_sensors(pipeline: Pipeline, jobs: Jobs) -> list[dg.SensorDefinition]:
@@ -37,31 +40,16 @@ def recipe_schedules(pipeline: Pipeline, jobs: Jobs) -> list[dg.ScheduleDefiniti
 
     @dg.schedule(
         name=Names(pipeline.recipe).of("schedule"),
-        description="Plans again; the finishing sensor then builds whatever is out of date.",
+        description="Builds whatever is out of date, and publishes.",
         cron_schedule=pipeline.recipe.schedule.cron,
         execution_timezone=pipeline.recipe.schedule.timezone,
-        job=jobs.plan,
+        job=jobs.build,
         default_status=dg.DefaultScheduleStatus.RUNNING,
     )
     def rebuild(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        return BUSY if _is_busy(context.instance, pipeline) else dg.RunRequest()
+        return BUSY if is_under_way(context.instance, pipeline) else dg.RunRequest()
 
     return [rebuild]
-
-
-def _is_busy(instance: dg.DagsterInstance, pipeline: Pipeline) -> bool:
-    if is_under_way(instance, pipeline):
-        return True
-    # Between two runs of one build, none is under way until the finishing sensor's next tick.
-    for record in instance.get_run_records(dg.RunsFilter(tags={RECIPE_TAG: pipeline.recipe.name}), limit=1):
-        run, storage = record.dagster_run, output_of(pipeline.recipe)
-        hands_over = (
-            PLAN_TAG in run.tags or run.job_name == Names(pipeline.recipe).of("build")
-        ) and not is_command_line(run)
-        recent = time.time() - (record.end_time or 0) < _HANDOVER_SECONDS
-        if hands_over and recent and run.is_success and (plan := read_plan(storage)):
-            return not is_published(pipeline, storage, plan, Freshness(storage, pipeline, plan).states())
-    return False
 
 
 def _change(pipeline: Pipeline, models: Models) -> str:
@@ -71,25 +59,55 @@ def _change(pipeline: Pipeline, models: Models) -> str:
     return "" if now == before else str(now)
 
 
+def _planning_seconds(instance: dg.DagsterInstance, recipe: Recipe) -> float:
+    seconds = internals.shown(internals.latest(instance, Names(recipe).asset("plan")), "seconds")
+    return seconds if isinstance(seconds, float) else 0.0
+
+
+def _within(seconds: float, look: Callable[[], str]) -> str | None:
+    """None if it takes longer. The thread is then left to end by itself, and keeps no process alive."""
+    result = Future[str]()
+
+    def run() -> None:
+        try:
+            result.set_result(look())
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=run, name="watch", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return result.result() if result.done() else None
+
+
 def _watch_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
     @dg.sensor(
         name=Names(pipeline.recipe).of("watch"),
-        description="Plans again when the table, a media file or a model has changed.",
-        job=jobs.plan,
+        description="Builds when the table, a media file or a model has changed.",
+        job=jobs.build,
         minimum_interval_seconds=30,
         default_status=_RUNNING,
         required_resource_keys=set(encoder_keys(pipeline).values()),
     )
     def watch(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        if _is_busy(context.instance, pipeline):
+        if is_under_way(context.instance, pipeline):
             return BUSY
+        took, cursor = _planning_seconds(context.instance, pipeline.recipe), context.cursor or ""
+        if cursor.startswith(_LAUNCHED):
+            wait = float(cursor.removeprefix(_LAUNCHED)) + _PAUSE * max(took, _LOOK_SECONDS) - time.time()
+            if wait > 0:
+                return dg.SkipReason(f"The source is large, so it is read again in {wait / 60:.0f} min.")
         try:
-            change = _change(pipeline, models_of(pipeline, partial(getattr, context.resources)))
+            look = partial(_change, pipeline, models_of(pipeline, partial(getattr, context.resources)))
+            change = None if took > _LOOK_SECONDS else _within(_LOOK_SECONDS, look)
         except MMAssetsError as error:
             return dg.SkipReason(str(error))
+        if change is None:
+            context.update_cursor(f"{_LAUNCHED}{time.time()}")
+            return dg.RunRequest()
         # Once for each change: a plan that fails, or a recipe that was edited but not reloaded, must not loop.
         if change and change == context.cursor:
-            return dg.SkipReason("A plan has been asked for since this change.")
+            return dg.SkipReason("A build has been launched since this change.")
         context.update_cursor(change or "unchanged")
         return dg.RunRequest() if change else dg.SkipReason("Nothing has changed.")
 
@@ -101,8 +119,8 @@ def _upstream_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
 
     @dg.sensor(
         name=Names(pipeline.recipe).of("upstream"),
-        description=f"Plans again when {upstream.to_user_string()} is materialized.",
-        job=jobs.plan,
+        description=f"Builds when {upstream.to_user_string()} is materialized.",
+        job=jobs.build,
         minimum_interval_seconds=10,
         default_status=_RUNNING,
     )
@@ -111,7 +129,7 @@ def _upstream_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
         if table is None or context.cursor == str(table.storage_id):
             return dg.SkipReason("The table has not been materialized anew.")
         # The cursor stays, so a table that arrives during a build is built after it.
-        if _is_busy(context.instance, pipeline):
+        if is_under_way(context.instance, pipeline):
             return BUSY
         context.update_cursor(str(table.storage_id))
         if _has_planned_since(context.instance, pipeline.recipe, table):

@@ -1,16 +1,17 @@
-"""The driver that the steps of a Dagster run share."""
+"""The driver that the steps of a run of assets share, and the shards that they do."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 
 from mm_assets.compute.driver import Driver
 from mm_assets.compute.runner import Runner
+from mm_assets.engine.freshness import Freshness, pending_in
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan, require_plan
 from mm_assets.engine.progress import SILENT
@@ -18,30 +19,34 @@ from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.running import StageCall, output_of
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.names import Names
-from mm_assets.planning.plan import Planned
+from mm_assets.orchestration.runs import planner_of
 
 
 @dataclass
 class Driving:
-    """One for each run; or one for all the runs of `mm-assets build`, which gives it its driver after planning."""
+    """One for each run of assets."""
 
-    held: ExitStack = field(default_factory=ExitStack)
-    planned: Planned | None = None
+    held: ExitStack
     driver: Driver | None = None
+    shards: list[str] | None = None
+    """Of all the run's steps, if those overlap."""
     overlaps: bool = True
-    retry: bool = False
 
-    def for_step(self, context: dg.AssetExecutionContext, pipeline: Pipeline) -> Driver:
-        if self.driver and self.planned:
-            return self.driver
+    def for_step(
+        self, context: dg.AssetExecutionContext, pipeline: Pipeline, stage: str, force: bool
+    ) -> tuple[Driver, list[str]]:
+        """The driver, and the shards that the step is to do."""
         plan = require_plan(output_of(pipeline.recipe))
         if self.driver and self.driver.plan.token != plan.token:
             self.give_up()
         if self.driver is None:
             stages = _stages_beside(context, pipeline) if self.overlaps else []
-            due = dict.fromkeys(planned_shards(context, plan), stages)
+            self.shards = _shards(context, pipeline, plan, stages) if stages else None
+            due = dict.fromkeys(self.shards or (), stages)
             self.driver = self.held.enter_context(Driver(pipeline, plan, due, SILENT, keeps_gpu=False))
-        return self.driver
+        if self.shards is not None:
+            return self.driver, self.shards
+        return self.driver, planned_shards(context, plan) if force else _shards(context, pipeline, plan, [stage])
 
     def give_up(self) -> None:
         """After a step has failed, or someone has planned anew. The steps from then on do not overlap."""
@@ -49,11 +54,11 @@ class Driving:
         self.driver, self.overlaps = None, False
 
 
-def driving_resource(command: Driving | None) -> dg.ResourceDefinition:
+def driving_resource() -> dg.ResourceDefinition:
     @dg.resource(description="Holds the workers and the background threads of a run.")
     def driving(context: dg.InitResourceContext) -> Iterator[Driving]:
         with ExitStack() as held:
-            yield command or Driving(held)
+            yield Driving(held)
 
     return driving
 
@@ -65,6 +70,28 @@ def named_shards(context: dg.AssetExecutionContext) -> Sequence[str]:
 def planned_shards(context: dg.AssetExecutionContext, plan: Plan) -> list[str]:
     """A run names its shards before its own `plan` step, and that may have dropped some."""
     return [shard for shard in named_shards(context) if shard in plan.by_name]
+
+
+def _shards(context: dg.AssetExecutionContext, pipeline: Pipeline, plan: Plan, stages: Sequence[str]) -> list[str]:
+    """Those that the run names. If the run or its backfill has made the plan, also all that are due for `stages`.
+
+    A build that needs waves is left to the finishing sensor. A backfill would then end as failed, so it gives up the
+    overlap of downloads and encoding instead.
+    """
+    named, run, planner = (
+        planned_shards(context, plan),
+        context.run,
+        planner_of(context.instance, pipeline.recipe, plan),
+    )
+    backfill = run.tags.get(internals.BACKFILL_TAG)
+    if planner is None or pipeline.shares_frames or (plan.fetches and plan.models and not backfill):
+        return named
+    if planner.run_id != run.run_id and not (backfill and planner.tags.get(internals.BACKFILL_TAG) == backfill):
+        return named
+    before = {name for stage in stages for name in pipeline.inputs[stage]}.difference(stages)
+    pending = pending_in(Freshness(output_of(pipeline.recipe), pipeline, plan).states())
+    due = (shard for shard, stale in pending.items() if stale.keys() & stages and not stale.keys() & before)
+    return list(dict.fromkeys([*named, *due]))
 
 
 def _stages_beside(context: dg.AssetExecutionContext, pipeline: Pipeline) -> list[str]:

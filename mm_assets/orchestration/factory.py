@@ -13,10 +13,9 @@ from mm_assets.engine.pipeline import Pipeline
 from mm_assets.errors import RecipeError
 from mm_assets.orchestration.assets import recipe_assets
 from mm_assets.orchestration.automation import recipe_schedules, recipe_sensors
-from mm_assets.orchestration.driving import Driving
 from mm_assets.orchestration.jobs import recipe_jobs
 from mm_assets.orchestration.names import Names
-from mm_assets.orchestration.resources import recipe_resources, shards_per_run
+from mm_assets.orchestration.resources import recipe_resources
 from mm_assets.recipe import Recipe, RecipeLike, as_recipe
 from mm_assets.stages import graph
 from mm_assets.urls import without_secrets
@@ -37,8 +36,8 @@ def build_definitions(
     `resources` replaces `<name>_text_encoder`, `<name>_video_encoder` or `<name>_compute`, or without the name that
     of every recipe. `run_tags` go on each job's runs. `pool` is the concurrency pool of the encoding steps.
     """
-    one = isinstance(recipes, Recipe | str | os.PathLike)
-    loaded = [as_recipe(recipe) for recipe in ([recipes] if one else recipes)]  # type: ignore[arg-type, union-attr]
+    files = [recipes] if isinstance(recipes, Recipe | str | os.PathLike) else list(recipes)
+    loaded = [as_recipe(file) for file in files]
     for what, values in (
         ("name", [Names(recipe).group for recipe in loaded]),
         ("output", [recipe.resolve(recipe.output).rstrip("/") for recipe in loaded]),
@@ -47,9 +46,11 @@ def build_definitions(
             raise RecipeError(f"Two recipes have the {what} {without_secrets(shared[0])}. Give each its own.")
 
     given = dict(resources or {})
-    return with_other_resources(
-        [recipe_definitions(graph.pipeline(one), given, run_tags or {}, pool) for one in loaded], given
-    )
+    parts = [
+        _recipe_definitions(graph.pipeline(recipe), file, given, run_tags or {}, pool)
+        for recipe, file in zip(loaded, files, strict=True)
+    ]
+    return with_other_resources(parts, given)
 
 
 def with_other_resources(parts: list[dg.Definitions], given: Mapping[str, Any]) -> dg.Definitions:
@@ -63,19 +64,14 @@ def standalone_definitions(recipes: Iterable[RecipeLike]) -> dg.Definitions:
     return dg.Definitions.merge(build_definitions(recipes), dg.Definitions(executor=dg.in_process_executor))
 
 
-def recipe_definitions(
-    pipeline: Pipeline,
-    resources: Mapping[str, Any],
-    run_tags: Mapping[str, Any],
-    pool: str | None,
-    command: Driving | None = None,
+def _recipe_definitions(
+    pipeline: Pipeline, file: RecipeLike, resources: Mapping[str, Any], run_tags: Mapping[str, Any], pool: str | None
 ) -> dg.Definitions:
-    recipe, chosen = pipeline.recipe, recipe_resources(pipeline, resources)
-    jobs = recipe_jobs(pipeline, run_tags, shards_per_run(recipe, chosen[Names(recipe).of("compute")]))
+    jobs = recipe_jobs(pipeline, run_tags, pool)
     return dg.Definitions(
-        assets=recipe_assets(pipeline, pool, jobs.shards_per_run, command),
-        jobs=[jobs.plan, jobs.shards, *jobs.whole, jobs.publish],
+        assets=recipe_assets(pipeline, pool, None if isinstance(file, Recipe) else os.path.abspath(file)),
+        jobs=[jobs.build, jobs.finish, jobs.publish, *jobs.parts],
         sensors=recipe_sensors(pipeline, jobs),
         schedules=recipe_schedules(pipeline, jobs),
-        resources=chosen,
+        resources=recipe_resources(pipeline, resources),
     )

@@ -1,36 +1,27 @@
-"""The sensor that finishes a plan which someone has materialized: it builds what is out of date, and publishes."""
-
-import json
+"""The sensor that finishes what a run of single assets has left: a plan that is not built, or shards not published."""
 
 import dagster as dg
 
-from mm_assets.engine.freshness import NEW, Freshness, pending_in
+from mm_assets.engine.freshness import Freshness, pending_in
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan, read_plan
-from mm_assets.engine.progress import Due
 from mm_assets.engine.running import is_building, output_of
-from mm_assets.engine.whole import decision_of, is_whole_due, next_phase
-from mm_assets.fingerprints import fingerprint
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.history import States, catch_up, register_shards
 from mm_assets.orchestration.jobs import Jobs
-from mm_assets.orchestration.names import PLAN_TAG, Names
-from mm_assets.orchestration.runs import close_dead_runs, is_command_line, is_running, shard_ranges
+from mm_assets.orchestration.names import PLAN_TAG, RECIPE_TAG, Names
+from mm_assets.orchestration.runs import is_running, planner_of
 from mm_assets.publishing.dataset import is_published
 from mm_assets.recipe import Recipe
 
 BUSY = dg.SkipReason("A build of this recipe is under way.")
 
-# Each of the daemon's runs loads its models anew, which is worth passing over this many shards that are up to date.
-_GAP = 32
 # A tick is cut off after a minute.
 _HISTORY_SECONDS = 15
-# The cursor holds the next of these for the latest plan. Each launches its runs once, so nothing can loop.
-_STEPS = ("read", "encode", "publish", "record", "done")
 
 
 def is_under_way(instance: dg.DagsterInstance, pipeline: Pipeline) -> bool:
-    """A run or backfill on this instance, or `mm-assets build` on any."""
+    """A run or backfill on this instance, or a whole build on any."""
     storage = output_of(pipeline.recipe)
     return is_running(instance, pipeline) or bool(storage.names("work") and is_building(storage))
 
@@ -43,94 +34,67 @@ def offer_first_shard(instance: dg.DagsterInstance, recipe: Recipe) -> None:
 
 
 def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
-    names = Names(pipeline.recipe)
+    """Its cursor is the last run after which it has looked at the output."""
+    recipe = pipeline.recipe
 
     @dg.sensor(
-        name=names.of("finish"),
-        description="After `plan` is materialized, builds the shards that are out of date and publishes, once.",
-        jobs=[jobs.shards, *jobs.whole, jobs.publish],
+        name=Names(recipe).of("finish"),
+        description="Builds a plan that was materialized alone, and publishes once the last shard is materialized.",
+        jobs=[jobs.finish, jobs.publish],
         # The daemon looks every five seconds, and at five would pass over every other turn.
         minimum_interval_seconds=3,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def finish(context: dg.SensorEvaluationContext) -> dg.SensorResult | dg.SkipReason:
-        instance, record = context.instance, internals.latest(context.instance, names.asset("plan"))
-        close_dead_runs(instance)
-        if not (record and record.asset_materialization and "token" in record.asset_materialization.metadata):
-            offer_first_shard(instance, pipeline.recipe)
-            return dg.SkipReason("No plan has been materialized.")
-        token = str(record.asset_materialization.metadata["token"].value)
-        step = json.loads(context.cursor or "{}").get(token, _STEPS[0])
-        if step == "done":
-            return dg.SkipReason("The latest plan has been dealt with.")
+        instance, storage = context.instance, output_of(recipe)
+        if is_running(instance, pipeline):
+            return BUSY
+        offer_first_shard(instance, recipe)
+        ended = instance.get_run_records(dg.RunsFilter(tags={RECIPE_TAG: recipe.name}), 1, "update_timestamp")
+        if not ended or (last := ended[0].dagster_run).run_id == context.cursor:
+            return dg.SkipReason("No run has ended since the last look.")
         if is_under_way(instance, pipeline):
             return BUSY
-
-        plan, planner = read_plan(output_of(pipeline.recipe)), instance.get_run_by_id(record.run_id)
-        if plan is None or plan.token != token or planner is None:
-            return dg.SensorResult([], "The plan has been replaced, or its run deleted.", json.dumps({token: "done"}))
-        register_shards(instance, pipeline.recipe, plan)
-        runs = [planner, *instance.get_runs(dg.RunsFilter(tags={PLAN_TAG: token}), ascending=True)]
-        states, requests = Freshness(output_of(pipeline.recipe), pipeline, plan).states(), list[dg.RunRequest]()
-        if step != "record" and _is_wanted(instance, runs):
-            requests, step = _next_runs(instance, pipeline, jobs, plan, states, step)
-        caught_up = catch_up(instance, runs[-1], pipeline, plan, states, _HISTORY_SECONDS)
-        if not requests:
-            step = "done" if caught_up else "record"
-            return dg.SensorResult([], "Nothing is left to launch.", json.dumps({token: step}))
-        return dg.SensorResult(requests, cursor=json.dumps({token: step}))
+        if (plan := read_plan(storage)) is None:
+            return dg.SensorResult([], "There is no plan.", last.run_id)
+        register_shards(instance, pipeline, plan)
+        states = Freshness(storage, pipeline, plan).states()
+        if request := _next_run(instance, pipeline, jobs, plan, states, last):
+            return dg.SensorResult([request], cursor=last.run_id)
+        caught_up = catch_up(instance, last, pipeline, plan, states, _HISTORY_SECONDS)
+        return dg.SensorResult([], "Nothing is left to launch.", last.run_id if caught_up else None)
 
     return finish
 
 
-def _is_wanted(instance: dg.DagsterInstance, runs: list[dg.DagsterRun]) -> bool:
-    """Not where the command line builds by itself, nor after any run for this plan has failed or been cancelled."""
-    planner = runs[0]
-    if is_command_line(planner):
-        return False
+def _next_run(
+    instance: dg.DagsterInstance, pipeline: Pipeline, jobs: Jobs, plan: Plan, states: States, last: dg.DagsterRun
+) -> dg.RunRequest | None:
+    """No run follows one that the sensor has launched, so nothing can loop."""
+    if is_published(pipeline, output_of(pipeline.recipe), plan, states):
+        return None
+    is_built, tags = not pending_in(states), {PLAN_TAG: plan.token}
+    planner = planner_of(instance, pipeline.recipe, plan)
+    is_left = planner and planner.job_name != jobs.build.name and not instance.get_run_ids(dg.RunsFilter(tags=tags))
+    if planner and is_left and _went_well(instance, planner):
+        return dg.RunRequest(plan.token, job_name=(jobs.publish if is_built else jobs.finish).name, tags=tags)
+    tries_to_publish = last.job_name in (jobs.build.name, jobs.finish.name, jobs.publish.name)
+    has_only_checks = last.asset_selection is not None and not last.asset_selection
+    if is_built and last.is_success and not tries_to_publish and not has_only_checks:
+        return dg.RunRequest(last.run_id, job_name=jobs.publish.name, tags=tags)
+    return None
+
+
+def _went_well(instance: dg.DagsterInstance, planner: dg.DagsterRun) -> bool:
+    """Not if the run or its backfill failed or was cancelled, unless what failed was executed again with success."""
+    runs = [planner]
     if backfill := planner.tags.get(internals.BACKFILL_TAG):
         if internals.was_cancelled(instance, backfill):
             return False
-        runs = [*runs, *instance.get_runs(dg.RunsFilter(tags={internals.BACKFILL_TAG: backfill}))]
-    retried = {run.parent_run_id for run in runs}
-    return all(run.is_success or run.run_id in retried for run in runs)
+        runs += instance.get_runs(dg.RunsFilter(tags={internals.BACKFILL_TAG: backfill}))
 
+    def was_repeated_well(run: dg.DagsterRun) -> bool:
+        attempts = dg.RunsFilter(tags={internals.ROOT_RUN_TAG: run.root_run_id or run.run_id})
+        return any(latest.is_success for latest in instance.get_runs(attempts, limit=1))
 
-def _next_runs(
-    instance: dg.DagsterInstance, pipeline: Pipeline, jobs: Jobs, plan: Plan, states: States, step: str
-) -> tuple[list[dg.RunRequest], str]:
-    """The runs of this step, and the step that follows them."""
-    names, tags = Names(pipeline.recipe), {PLAN_TAG: plan.token}
-    if is_published(pipeline, output_of(pipeline.recipe), plan, states):
-        return [], step
-    if not pending_in(states):
-        return [dg.RunRequest(f"{plan.token}/publish", job_name=jobs.publish.name, tags=tags)], "record"
-    due = next_phase(pipeline, _due(pipeline, states, step))
-    mark = _phase_mark(pipeline, states, due) if pipeline.whole else step
-    if step == "publish" or (pipeline.whole and mark == step):
-        return [], step
-    following = mark if pipeline.whole else _STEPS[_STEPS.index(step) + 1]
-    if is_whole_due(pipeline, due):
-        return [dg.RunRequest(f"{plan.token}/{mark}", job_name=jobs.whole[0].name, tags=tags)], following
-    order = instance.get_dynamic_partitions(names.of("shards"))
-    return [
-        dg.RunRequest(
-            f"{plan.token}/{mark}/{shards.first}",
-            job_name=jobs.shards.name,
-            asset_selection=shards.selection(names),
-            tags=tags | shards.tags,
-        )
-        for shards in shard_ranges(order, due, jobs.shards_per_run, _GAP)
-    ], following
-
-
-def _phase_mark(pipeline: Pipeline, states: States, due: Due) -> str:
-    """With a whole stage the steps cannot be counted. Each is known by its work, and is launched once."""
-    return fingerprint([(shard, list(stages)) for shard, stages in due.items()], sorted(decision_of(pipeline, states)))
-
-
-def _due(pipeline: Pipeline, states: States, step: str) -> Due:
-    """Built shards have their files read first: if those were only touched, no encoding run is launched at all."""
-    pending = pending_in(states)
-    doubtful = {name: [pipeline.first] for name, stale in pending.items() if stale.get(pipeline.first, NEW) != NEW}
-    return doubtful if step == "read" and doubtful else pending
+    return all(run.is_success or was_repeated_well(run) for run in runs)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import Any
 
 import dagster as dg
 
@@ -17,40 +16,78 @@ from mm_assets.engine.running import output_of
 from mm_assets.engine.versions import version_manifest
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.checks import UP_TO_DATE, checks_of, evaluation
-from mm_assets.orchestration.metadata import as_metadata, dataset_metadata, shard_metadata, whole_metadata
+from mm_assets.orchestration.metadata import plan_metadata, shard_metadata, whole_metadata
 from mm_assets.orchestration.names import Names
+from mm_assets.orchestration.publication import (
+    COMPLETE,
+    Events,
+    dataset_materialization,
+    published_checks,
+    unpublished,
+)
+from mm_assets.planning.plan import Planned
 from mm_assets.publishing.dataset import Published, is_published
 from mm_assets.publishing.record import published_warnings
-from mm_assets.recipe import Recipe
-from mm_assets.words import counted
 
 PLAN_VERSION = "plan"
 """Were it the plan's own, Dagster would call every shard stale. `shard_up_to_date` says which ones really are.
 
 A stage that sees the whole dataset has this version too."""
-COMPLETE, WARNINGS = "dataset_complete", "dataset_warnings"
 
 States = Mapping[str, ShardState]
-Events = Iterator[dg.AssetMaterialization | dg.AssetCheckEvaluation]
-"""Each must be recorded before the next is asked for, since a check points at its materialization."""
 
 
-def register_shards(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan, keep: Collection[str] = ()) -> None:
-    """Make the partitions the plan's shards, and `keep`."""
-    partitions = Names(recipe).of("shards")
-    known = set(instance.get_dynamic_partitions(partitions))
-    instance.add_dynamic_partitions(partitions, [name for name in plan.by_name if name not in known])
-    for name in known.difference(plan.by_name, keep):
-        instance.delete_dynamic_partition(partitions, name)
+def register_shards(
+    instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, run: dg.DagsterRun | None = None
+) -> None:
+    """Make the partitions the plan's shards.
+
+    Dagster fails a run or backfill whose partition is deleted under it, so those are left to the finishing sensor.
+    """
+    names = Names(pipeline.recipe)
+    known = set(instance.get_dynamic_partitions(names.of("shards")))
+    instance.add_dynamic_partitions(names.of("shards"), [name for name in plan.by_name if name not in known])
+    dropped = known.difference(plan.by_name, internals.partitions_named(run) if run else ())
+    if dropped and internals.assets_in_backfills(instance).isdisjoint(map(names.asset, pipeline.stages)):
+        for name in dropped:
+            instance.delete_dynamic_partition(names.of("shards"), name)
 
 
-def shard_materialization(pipeline: Pipeline, receipt: Receipt) -> dg.AssetMaterialization:
+def plan_materialization(instance: dg.DagsterInstance, pipeline: Pipeline, planned: Planned) -> dg.AssetMaterialization:
+    asset, metadata = Names(pipeline.recipe).asset("plan"), plan_metadata(pipeline, planned)
+    if not pipeline.recipe.source.asset:
+        return internals.materialization(asset, None, metadata, PLAN_VERSION, {})
+    table = dg.AssetKey(list(pipeline.recipe.source.asset))
+    version, since = internals.data_version(instance, table)
+    return internals.materialization(asset, None, metadata, PLAN_VERSION, {table: version}, since)
+
+
+def whole_materialization(
+    instance: dg.DagsterInstance, pipeline: Pipeline, receipts: Sequence[Receipt]
+) -> dg.AssetMaterialization:
+    names, whole = Names(pipeline.recipe), pipeline.whole
+    assert whole
+    before, metadata = names.asset(whole.follows[0]), whole_metadata(receipts)
+    inputs, newest = {before: receipts[0].facts[SEEN]}, internals.latest(instance, before)
+    since = newest.storage_id if newest else None
+    return internals.materialization(names.asset(whole.name), None, metadata, PLAN_VERSION, inputs, since)
+
+
+def shard_events(
+    instance: dg.DagsterInstance,
+    pipeline: Pipeline,
+    plan: Plan,
+    receipt: Receipt,
+    selected: Collection[dg.AssetCheckKey] | None = None,
+) -> Events:
+    """The shard's materialization, and its checks: all, or those that are `selected`."""
     names = Names(pipeline.recipe)
     whole = pipeline.whole and pipeline.whole.name
     follows = {name: PLAN_VERSION if name == whole else digest for name, digest in receipt.follows.items()}
     inputs = {names.asset(name): digest for name, digest in (follows or {"plan": PLAN_VERSION}).items()}
     asset = names.asset(receipt.stage)
-    return internals.materialization(asset, receipt.shard, shard_metadata(pipeline, receipt), receipt.digest, inputs)
+    yield internals.materialization(asset, receipt.shard, shard_metadata(pipeline, receipt), receipt.digest, inputs)
+    yield from shard_evaluations(instance, pipeline, plan, receipt, selected)
 
 
 def shard_evaluations(
@@ -65,16 +102,6 @@ def shard_evaluations(
         if selected is None or dg.AssetCheckKey(asset, check.name) in selected:
             judged = evaluation(pipeline, plan, receipt.stage, receipt.shard, check, check.judge(receipt))
             yield internals.on_latest(instance, judged)
-
-
-def warnings_check(warnings: list[str]) -> dict[str, Any]:
-    """The fields of that check's result. The sentences may quote a user's text, so they are no Markdown."""
-    return {
-        "passed": not warnings,
-        "severity": dg.AssetCheckSeverity.WARN,
-        "description": f"{counted(len(warnings), 'warning')} to read before training." if warnings else "No warnings.",
-        "metadata": as_metadata({f"warning {number}": warning for number, warning in enumerate(warnings, 1)}),
-    }
 
 
 def out_of_date(
@@ -100,7 +127,9 @@ def catch_up(
 
 def _lacking(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, states: States) -> Iterator[Events]:
     """The most telling first, in groups that belong together."""
-    names = Names(pipeline.recipe)
+    names, published = Names(pipeline.recipe), is_published(pipeline, output_of(pipeline.recipe), plan, states)
+    if not published and _is_complete(instance, pipeline):
+        yield iter([unpublished(instance, pipeline)])
     up_to_date = internals.shown_verdicts(instance, dg.AssetCheckKey(names.asset(pipeline.last), UP_TO_DATE.name))
     packed = internals.data_versions(instance, names.asset(pipeline.last))
     for shard, state in states.items():
@@ -108,24 +137,25 @@ def _lacking(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, state
             yield iter([out_of_date(instance, pipeline, plan, shard, state)])
 
     has_failures = bool(instance.get_run_ids(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE]), limit=1))
-    published = is_published(pipeline, output_of(pipeline.recipe), plan, states)
     for stage in pipeline.stages:
         asset = names.asset(stage)
         built = {shard: state.fresh[stage] for shard, state in states.items() if stage in state.fresh}
         if pipeline.stages[stage] is pipeline.whole:
-            yield _whole_events(instance, pipeline, list(built.values()) if len(built) == len(states) else [])
+            before = names.asset(pipeline.stages[stage].follows[0])
+            if built and len(built) == len(states) and _is_behind(instance, asset, before):
+                yield iter([whole_materialization(instance, pipeline, list(built.values()))])
             continue
         seen = packed if stage == pipeline.last else internals.data_versions(instance, asset) if built else {}
         red = _red_shards(instance, pipeline, stage, published) if built and has_failures else set()
         judged = [internals.shown_verdicts(instance, check) for check in _checks(pipeline, stage) if built]
         for shard, receipt in built.items():
             if seen.get(shard) != receipt.digest or shard in red:
-                yield _shard_events(instance, pipeline, plan, receipt)
+                yield shard_events(instance, pipeline, plan, receipt)
             # A warning goes when the files were only touched, or the edit was taken back.
             elif any(shard not in shown for shown in judged) or (stage == pipeline.last and not up_to_date.get(shard)):
                 yield shard_evaluations(instance, pipeline, plan, receipt)
     if published:
-        yield _dataset_events(instance, pipeline)
+        yield _dataset_events(instance, pipeline, plan, states)
 
 
 def _red_shards(instance: dg.DagsterInstance, pipeline: Pipeline, stage: str, published: bool) -> set[str | None]:
@@ -139,33 +169,28 @@ def _checks(pipeline: Pipeline, stage: str) -> list[dg.AssetCheckKey]:
     return [dg.AssetCheckKey(Names(pipeline.recipe).asset(stage), check.name) for check in checks_of(pipeline, stage)]
 
 
-def _shard_events(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, receipt: Receipt) -> Events:
-    yield shard_materialization(pipeline, receipt)
-    yield from shard_evaluations(instance, pipeline, plan, receipt)
+def _is_behind(instance: dg.DagsterInstance, asset: dg.AssetKey, before: dg.AssetKey) -> bool:
+    shown, newest = internals.latest(instance, asset), internals.latest(instance, before)
+    return newest is not None and not (shown and shown.storage_id > newest.storage_id)
 
 
-def _whole_events(instance: dg.DagsterInstance, pipeline: Pipeline, receipts: list[Receipt]) -> Events:
-    names = Names(pipeline.recipe)
-    for receipt in receipts[:1]:
-        asset, before = names.asset(receipt.stage), names.asset(next(iter(receipt.follows)))
-        shown, newest = internals.latest(instance, asset), internals.latest(instance, before)
-        if newest and not (shown and shown.storage_id > newest.storage_id):
-            inputs, metadata = {before: receipt.facts[SEEN]}, whole_metadata(receipts)
-            yield internals.materialization(asset, None, metadata, PLAN_VERSION, inputs, since=newest.storage_id)
-
-
-def _dataset_events(instance: dg.DagsterInstance, pipeline: Pipeline) -> Events:
+def _dataset_events(instance: dg.DagsterInstance, pipeline: Pipeline, plan: Plan, states: States) -> Events:
     names, storage = Names(pipeline.recipe), output_of(pipeline.recipe)
     asset, manifest = names.asset("dataset"), version_manifest(storage, storage.current())
-    shown, packed = internals.latest(instance, asset), internals.latest(instance, names.asset(pipeline.last))
-    if manifest is None or packed is None:
+    if manifest is None:
         return
-    is_complete = internals.shown_verdicts(instance, dg.AssetCheckKey(asset, COMPLETE)).get(None)
-    if is_complete and shown and shown.storage_id > packed.storage_id:
+    version = internals.shown(internals.latest(instance, asset), "version")
+    is_behind = _is_behind(instance, asset, names.asset(pipeline.last)) or version != manifest.version
+    if not is_behind and _is_complete(instance, pipeline):
         return
-    metadata = dataset_metadata(Published(manifest, storage.url(f"versions/{manifest.version}"), 0.0))
-    inputs = {names.asset(pipeline.last): manifest.fingerprint}
-    yield internals.materialization(asset, None, metadata, manifest.fingerprint, inputs, since=packed.storage_id)
-    yield internals.on_latest(instance, dg.AssetCheckEvaluation(asset, COMPLETE, True, {"rows": manifest.rows}))
-    warned = dg.AssetCheckEvaluation(asset, WARNINGS, **warnings_check(published_warnings(storage)))
-    yield internals.on_latest(instance, warned)
+    warnings = published_warnings(storage)
+    if is_behind:
+        published = Published(manifest, storage.url(f"versions/{manifest.version}"), plan, states, warnings)
+        yield dataset_materialization(instance, pipeline, published)
+    yield from published_checks(instance, pipeline, manifest.rows, warnings)
+
+
+def _is_complete(instance: dg.DagsterInstance, pipeline: Pipeline) -> bool:
+    """As the UI has it."""
+    check = dg.AssetCheckKey(Names(pipeline.recipe).asset("dataset"), COMPLETE)
+    return internals.shown_verdicts(instance, check).get(None, False)

@@ -14,7 +14,9 @@ import filelock
 
 from mm_assets.errors import BuildError
 from mm_assets.home import dagster_home
-from mm_assets.orchestration.internals import instance_at
+
+# Capturing a step's output costs two processes a step, and would swallow the progress bar.
+_NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 
 
 def prepare_home() -> Path:
@@ -66,6 +68,11 @@ def _damage_in(file: Path, since: int) -> str | None:
         # A database that is only busy, or has just been removed, is not damaged.
         return None if isinstance(error, sqlite3.OperationalError) else str(error)
     return None if verdict == "ok" else str(verdict).splitlines()[-1]
+
+
+def instance_at(home: Path) -> dg.DagsterInstance:
+    """Given a folder, `local_temp` opens the lasting instance that is in it."""
+    return dg.DagsterInstance.local_temp(str(home), {"compute_logs": _NO_CAPTURE, "telemetry": {"enabled": False}})
 
 
 def open_instance() -> dg.DagsterInstance:

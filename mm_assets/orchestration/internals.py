@@ -1,4 +1,4 @@
-"""Dagster's private names, which are why its minor version is pinned. Only `databases.py` uses any others.
+"""Dagster's private names, which are why its minor version is pinned.
 
 `MaterializeResult` and `AssetCheckResult` speak for a whole range, and only at its end. So a step reports each
 shard itself as it finishes, and then gives an output that lets the next step start and records nothing more.
@@ -9,23 +9,20 @@ from __future__ import annotations
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
 from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
-from dagster._core.instance.ref import InstanceRef
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster_shared.record import replace
 
 RANGE_START_TAG = "dagster/asset_partition_range_start"
 RANGE_END_TAG = "dagster/asset_partition_range_end"
 BACKFILL_TAG = "dagster/backfill"
+ROOT_RUN_TAG = "dagster/root_run_id"
 _DATA_VERSION_TAG = "dagster/data_version"
-# Capturing a step's output costs two processes a step, and would swallow the progress bar.
-_NO_CAPTURE = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 
 
 @contextmanager
@@ -35,6 +32,11 @@ def without_beta_warnings() -> Iterator[None]:
         warnings.simplefilter("ignore", dg.PreviewWarning)
         warnings.simplefilter("ignore", dg.BetaWarning)
         yield
+
+
+def job_with(resources: Mapping[str, dg.ResourceDefinition], **options: Any) -> dg.JobDefinition:
+    """A job that brings these resources, and takes the others from the definitions that it ends up in."""
+    return dg.JobDefinition(resource_defs=resources, _was_explicitly_provided_resources=False, **options)
 
 
 def materialization(
@@ -63,6 +65,12 @@ def materialization(
 def latest(instance: dg.DagsterInstance, asset: dg.AssetKey, shard: str | None = None) -> dg.EventLogRecord | None:
     wanted = dg.AssetRecordsFilter(asset, asset_partitions=[shard] if shard else None)
     return next(iter(instance.fetch_materializations(wanted, limit=1).records), None)
+
+
+def shown(record: dg.EventLogRecord | None, name: str) -> object:
+    """An entry of a materialization's metadata, or None."""
+    entry = record and record.asset_materialization and record.asset_materialization.metadata.get(name)
+    return entry.value if entry else None
 
 
 def on_latest(instance: dg.DagsterInstance, evaluation: dg.AssetCheckEvaluation) -> dg.AssetCheckEvaluation:
@@ -116,12 +124,16 @@ def failed_shards(instance: dg.DagsterInstance, asset: dg.AssetKey, partitions: 
     return {shard for shard, status in statuses.items() if status and status.name == "FAILED"}
 
 
-def silent_output(context: dg.AssetExecutionContext, asset: dg.AssetKey) -> dg.Output[None]:
-    name = context.assets_def.get_output_name_for_asset_key(asset)
-    return dg.Output(None, name, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
+def silent_outputs(context: dg.AssetExecutionContext, assets: Collection[dg.AssetKey]) -> Iterator[dg.Output[None]]:
+    """Of these assets, and of the step's checks. Dagster complains of a check that has none."""
+    for asset in assets:
+        name = context.assets_def.get_output_name_for_asset_key(asset)
+        yield dg.Output(None, name, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True})
+    for check in context.selected_asset_check_keys:
+        yield dg.Output(None, context.assets_def.get_output_name_for_asset_check_key(check))
 
 
-def is_in_one_process(context: dg.AssetExecutionContext) -> bool:
+def is_in_one_process(context: dg.AssetExecutionContext | dg.OpExecutionContext) -> bool:
     return context.job_def.executor_def.name == "in_process"
 
 
@@ -168,30 +180,9 @@ def was_cancelled(instance: dg.DagsterInstance, backfill_id: str) -> bool:
     return backfill is not None and backfill.status in (BulkActionStatus.CANCELING, BulkActionStatus.CANCELED)
 
 
-def retarget_backfill(
-    instance: dg.DagsterInstance,
-    backfill_id: str,
-    assets: Collection[dg.AssetKey],
-    dataset: dg.AssetKey,
-    planned: Collection[str],
-    due: Collection[str],
-) -> None:
-    """Make a backfill, which named the shards of `assets` before its `plan` ran, follow that plan.
-
-    It loses those that are not `planned`, and if it is to publish it gains those that are `due`. Either would fail it.
-    """
-    backfill = instance.get_backfill(backfill_id)
-    if backfill is None or backfill.asset_backfill_data is None:
-        return
-    target = backfill.asset_backfill_data.target_subset
-    publishes, subsets = dataset in target.non_partitioned_asset_keys, dict(target.partitions_subsets_by_asset_key)
-    for asset in subsets.keys() & assets:
-        keys = {*subsets[asset].get_partition_keys(), *(due if publishes else ())}.intersection(planned)
-        subsets[asset] = subsets[asset].empty_subset().with_partition_keys(keys)
-    data = backfill.asset_backfill_data._replace(target_subset=target._replace(partitions_subsets_by_asset_key=subsets))
-    instance.update_backfill(backfill._replace(asset_backfill_data=data))
-
-
-def instance_at(home: Path) -> dg.DagsterInstance:
-    overrides = {"compute_logs": _NO_CAPTURE, "telemetry": {"enabled": False}}
-    return dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=overrides))
+def data_version(instance: dg.DagsterInstance, asset: dg.AssetKey) -> tuple[str, int | None]:
+    """Of an asset that is not ours, with the event that has it."""
+    found = instance.get_latest_data_version_record(asset)
+    event = found and (found.asset_materialization or found.asset_observation)
+    version = (event.tags or {}).get(_DATA_VERSION_TAG) if event else None
+    return version or "INITIAL", found.storage_id if found else None

@@ -12,7 +12,7 @@ RECIPE_TAG = "mm_assets/recipe"
 PLAN_TAG = "mm_assets/plan"
 """On the runs that finish a plan: its token."""
 DRIVER_TAG = "mm_assets/driver"
-"""On the runs of `mm-assets build`, which finishes its plan by itself."""
+"""On the runs of `mm-assets build`."""
 OUTPUT_TAG = "mm_assets/output"
 """On those runs too: a digest of the output whose build lock they hold."""
 PROCESS_TAG = ".dagster/mm_assets_process"
@@ -26,6 +26,10 @@ class Names:
     def of(self, thing: str) -> str:
         """For an op, job, resource, sensor or schedule."""
         return f"{self.group}_{thing}"
+
+    def private(self, thing: str) -> str:
+        """For an op or resource that no user names. No column's op can have this name."""
+        return f"{self.group}__{thing}"
 
     @property
     def group(self) -> str:

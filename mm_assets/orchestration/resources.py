@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import dagster as dg
 from pydantic import Field, ValidationError
 
-from mm_assets.compute.choice import runner_for, width_of
+from mm_assets.compute.choice import runner_for
 from mm_assets.compute.runner import Runner
 from mm_assets.encoders.models import Model
 from mm_assets.encoders.pipeline_models import text_model, video_model
@@ -21,9 +21,6 @@ from mm_assets.recipe.model import Compute
 from mm_assets.recipe.values import Section
 
 S = TypeVar("S", bound=Section)
-
-_SHARDS_PER_RUN = 64
-_SHARDS_PER_RAY_WORKER = 16
 
 
 def _overridden(settings: S, resource: Any) -> S:
@@ -78,16 +75,10 @@ class ComputeResource(dg.ConfigurableResource):  # type: ignore[type-arg]
 
 
 def compute_size(recipe: Recipe, resource: Any) -> Compute:
-    """The settings that say how large the compute is. Outside a run, a resource's other fields may be unresolved."""
+    """The settings that say how large the compute is."""
     given = {name: getattr(resource, name, None) for name in ("kind", "devices", "workers")}
     update = {name: value for name, value in given.items() if type(value) in (str, list, int)}
     return recipe.compute.model_copy(update=update if isinstance(resource, ComputeResource) else {})
-
-
-def shards_per_run(recipe: Recipe, resource: Any = None) -> int:
-    """One encoding step runs at a time, so a run must have enough shards to keep all of a cluster's workers busy."""
-    settings = compute_size(recipe, resource)
-    return max(_SHARDS_PER_RUN, _SHARDS_PER_RAY_WORKER * width_of(settings) if settings.kind == "ray" else 0)
 
 
 _ENCODERS = {"text": TextEncoderResource, "video": VideoEncoderResource}

@@ -1,18 +1,18 @@
-"""Dagster's runs of a recipe: which to launch for the shards that are out of date, and which are still alive."""
+"""Dagster's runs of a recipe: which one made the plan, and which are still alive."""
 
 from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import dagster as dg
 import psutil
 
 from mm_assets.engine.pipeline import Pipeline
-from mm_assets.engine.progress import Due, Listener
+from mm_assets.engine.plan import Plan
+from mm_assets.engine.progress import Listener
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, RECIPE_TAG, Names
 from mm_assets.recipe import Recipe
@@ -27,38 +27,10 @@ _UNFINISHED = [
 ]
 
 
-@dataclass
-class ShardRange:
-    first: str
-    last: str
-    stages: set[str]
-    due: int = 1
-
-    @property
-    def tags(self) -> dict[str, str]:
-        return {internals.RANGE_START_TAG: self.first, internals.RANGE_END_TAG: self.last}
-
-    def selection(self, names: Names) -> list[dg.AssetKey]:
-        return [names.asset(stage) for stage in sorted(self.stages)]
-
-
-def shard_ranges(order: Sequence[str], due: Due, most: int, gap: int) -> list[ShardRange]:
-    """Cover the `due` stages of each shard. A range follows `order`, which is that of the partitions' insertion.
-
-    It holds at `most` so many due shards, and passes over up to `gap` others where that is cheaper than a new run.
-    """
-    ranges: list[ShardRange] = []
-    previous = 0
-    for position, shard in enumerate(order):
-        if shard not in due:
-            continue
-        if ranges and position - previous <= gap + 1 and ranges[-1].due < most:
-            ranges[-1].last, ranges[-1].due = shard, ranges[-1].due + 1
-            ranges[-1].stages.update(due[shard])
-        else:
-            ranges.append(ShardRange(shard, shard, set(due[shard])))
-        previous = position
-    return ranges
+def planner_of(instance: dg.DagsterInstance, recipe: Recipe, plan: Plan) -> dg.DagsterRun | None:
+    """The run that made this plan, if the instance has it."""
+    record = internals.latest(instance, Names(recipe).asset("plan"))
+    return instance.get_run_by_id(record.run_id) if record and internals.shown(record, "token") == plan.token else None
 
 
 def this_process() -> str:
@@ -66,7 +38,7 @@ def this_process() -> str:
     return f"{socket.gethostname()} {process.pid} {process.create_time():.0f}"
 
 
-def mark_run(context: dg.AssetExecutionContext, recipe: Recipe) -> None:
+def mark_run(context: dg.AssetExecutionContext | dg.OpExecutionContext, recipe: Recipe) -> None:
     """Tag any job's run as the recipe's; and, if it is all in this process, with that, so that its death is noticed."""
     run = context.run
     if is_command_line(run):

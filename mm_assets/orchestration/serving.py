@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mm_assets.errors import UsageError
-from mm_assets.home import RECIPES_VARIABLE, dagster_home, find_recipes
+from mm_assets.home import RECIPES_VARIABLE, SHOWN_VARIABLE, dagster_home, recipe_files, remember_recipe
 from mm_assets.orchestration.factory import build_definitions
 from mm_assets.orchestration.finishing import offer_first_shard
 from mm_assets.orchestration.instance import open_instance
@@ -22,25 +22,25 @@ def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
     """Become `dagster dev`, once the recipes are known to load."""
     if recipes:
         os.environ[RECIPES_VARIABLE] = os.pathsep.join(str(path.absolute()) for path in recipes)
-    found = find_recipes()
+    found = recipe_files()
     if not found:
         raise UsageError("There is no recipe here. Name one, or make one with `mm-assets demo` or `mm-assets init`.")
-    build_definitions(found)
-    for recipe in found:
+    build_definitions(found.values())
+    for recipe in found.values():
         require_links(recipe)
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         raise UsageError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another with --port.") from None
     with open_instance() as instance:
-        for recipe in found:
+        for recipe in found.values():
             offer_first_shard(instance, recipe)
+    for path in recipes:
+        remember_recipe(path)
 
-    print(
-        f"Dagster is starting at http://{host}:{port} with {', '.join(r.name for r in found)}.",
-        file=sys.stderr,
-        flush=True,
-    )
+    shown = "".join(f"\n  {recipe.name}: {path}" for path, recipe in found.items())
+    print(f"Dagster is starting at http://{host}:{port} with these recipes:{shown}", file=sys.stderr, flush=True)
+    os.environ[SHOWN_VARIABLE] = os.pathsep.join(map(str, found))
     environment = os.environ | {"DAGSTER_HOME": str(dagster_home()), "DAGSTER_DISABLE_TELEMETRY": "1"}
     # A script's background job inherits an ignored SIGINT, and Dagster then ignores SIGTERM as well.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mm_assets.engine.catalog import listing_path, remove_unlisted
 from mm_assets.engine.cleaning import discarding_damage, remove_unused_parts
@@ -55,8 +54,9 @@ class Published:
     manifest: Manifest
     """Of the current version."""
     path: str
-    seconds: float
-    warnings: list[str] = field(default_factory=list)
+    plan: Plan
+    states: States
+    warnings: list[str]
 
 
 def is_published(pipeline: Pipeline, storage: Storage, plan: Plan, states: States) -> bool:
@@ -77,7 +77,7 @@ def is_published(pipeline: Pipeline, storage: Storage, plan: Plan, states: State
 
 def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> Published:
     """Make the built shards the current version. Raises `Incomplete` or `Unfit`, and then changes nothing."""
-    start, recipe = time.perf_counter(), pipeline.recipe
+    recipe = pipeline.recipe
     with storage.lock(PLAN_LOCK), discarding_damage(storage):
         plan = require_plan(storage)
         if (
@@ -117,7 +117,7 @@ def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> 
         warnings = [*([rollback_warning(rollback)] if rollback else []), *_lasting_warnings(storage, shown)]
         warnings += [*content.warnings, *mended, *unmended_warnings(storage)]
         _record(content, manifest, current, warnings)
-    return Published(shown, storage.url(f"versions/{current}"), time.perf_counter() - start, warnings)
+    return Published(shown, storage.url(f"versions/{current}"), plan, states, warnings)
 
 
 def _succession(content: Content, before: Manifest) -> list[str]:

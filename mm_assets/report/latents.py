@@ -14,10 +14,18 @@ from mm_assets.engine.checks import Verdict
 from mm_assets.engine.documents import across, read_table
 from mm_assets.engine.parts import DamagedPart, Part
 from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.stage import Thumbnails
 from mm_assets.fingerprints import fingerprint
 from mm_assets.report.gallery import TYPICAL, WORST, Card, Channels, Gallery
 from mm_assets.report.keys import rows_with
-from mm_assets.report.previews import DECODER_FAILED, listed_previews, round_trips, small_thumbnails, why_undecoded
+from mm_assets.report.previews import (
+    DECODER_FAILED,
+    LABELS,
+    listed_previews,
+    round_trips,
+    small_thumbnails,
+    why_undecoded,
+)
 from mm_assets.report.round_trips import RoundTrip, warning
 from mm_assets.report.tables import Table
 from mm_assets.shards.version import INDEX
@@ -64,11 +72,20 @@ def latent_warnings(receipts: Sequence[Receipt]) -> Iterator[str]:
         )
 
 
-def latent_thumbnails(storage: Storage, receipt: Receipt) -> list[list[str]]:
-    """For each of a few samples, the source and what its latent decodes to."""
+def latent_thumbnails(storage: Storage, receipt: Receipt) -> list[Thumbnails]:
+    """For each of a few rows, the source and what its latent decodes to."""
     with Part(storage, receipt.files["part"].path) as part:
-        previews = (part.require(listed["name"])[0].meta["preview"] for listed in listed_previews(receipt))
-        return small_thumbnails((seen["source"], seen.get("decoded") or seen["channels"]) for seen in previews)
+        return small_thumbnails(
+            Thumbnails(key, caption, _card({}, part.require(name)[0].meta["preview"]).pictures)
+            for name, key, caption in receipt.facts.get(LABELS, ())
+        )
+
+
+def packed_thumbnails(storage: Storage, latents: Receipt, packed: Receipt) -> list[Thumbnails]:
+    """The same, of samples that are in the tar and with their captions as they are there."""
+    listed = [(packed.shard, preview) for preview in listed_previews(latents)]
+    cards = _cards(storage, {packed.shard: (latents, packed)}, listed).values()
+    return small_thumbnails(Thumbnails(card.row["key"], card.row["caption"], card.pictures) for card in cards)
 
 
 def latent_gallery(storage: Storage, receipts: Sequence[Receipt], packed: Sequence[Receipt]) -> Gallery:

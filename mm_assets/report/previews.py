@@ -18,13 +18,17 @@ from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.results import Frames, Latent, VideoEncoder
 from mm_assets.engine.parts import Entry
 from mm_assets.engine.receipts import Receipt
+from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import ShardRun
+from mm_assets.engine.stage import Thumbnails
 from mm_assets.engine.store import Results
 from mm_assets.media.decode import Clip
+from mm_assets.report.excerpts import excerpt
 from mm_assets.report.round_trips import RoundTrip, compare
 from mm_assets.report.thumbnails import channel_sheet, first_frame, thumbnail
 
 DECODER_FAILED, _NO_DECODER, _NOT_CHOSEN = "decoder_failed", "no_decoder", "not_chosen"
+LABELS = "labels"
 
 _FRAMES = 9
 """Of a clip, the first so many are decoded. The encoders are causal, so the latent's first frames are enough."""
@@ -165,9 +169,20 @@ def preview_facts(results: Results) -> dict[str, Any]:
     return facts
 
 
-def small_thumbnails(samples: Iterable[Iterable[str]]) -> list[list[str]]:
-    """For the UI, the data URIs of the first few samples, smaller and still."""
-    return [[first_frame(uri, _SIDE_IN_THE_UI) for uri in uris] for uris in islice(samples, _IN_THE_UI)]
+def labels_of(rows: Iterable[tuple[str, Row]]) -> dict[str, Any]:
+    """For the receipt: the key and caption of the first few of these results, whose thumbnails the UI shows."""
+    first = islice(rows, _IN_THE_UI)
+    return {LABELS: [(name, excerpt(row.key), excerpt(next(iter(row.texts), ""))) for name, row in first]}
+
+
+def small_thumbnails(samples: Iterable[Thumbnails]) -> list[Thumbnails]:
+    """For the UI, the first few samples, with pictures that are smaller and still."""
+
+    def small(sample: Thumbnails) -> Thumbnails:
+        pictures = [(label, first_frame(uri, _SIDE_IN_THE_UI)) for label, uri in sample.pictures]
+        return Thumbnails(excerpt(sample.key), excerpt(sample.caption), pictures)
+
+    return [small(sample) for sample in islice(samples, _IN_THE_UI)]
 
 
 def listed_previews(receipt: Receipt) -> list[Mapping[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import islice
 
 from mm_assets.engine.checks import Check, Verdict
 from mm_assets.engine.documents import read_table
@@ -11,11 +11,13 @@ from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt, read_receipt
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
-from mm_assets.engine.stage import Contribution, Example, Filler, Preview, Size, Stage
+from mm_assets.engine.stage import Contribution, Example, Filler, Preview, Size, Stage, Thumbnails
 from mm_assets.errors import Unfit
 from mm_assets.fingerprints import fingerprint
 from mm_assets.recipe import Recipe
+from mm_assets.report.excerpts import excerpt
 from mm_assets.report.gallery import stored_pictures
+from mm_assets.report.latents import packed_thumbnails
 from mm_assets.report.previews import small_thumbnails
 from mm_assets.shards.columns import score_column
 from mm_assets.shards.sample import Sample
@@ -30,6 +32,7 @@ from mm_assets.storage import Storage
 _VERSION = 1
 _TAR_BYTES = 5000
 _BRIDGE_TOKENS = 512
+_CAPTIONS_READ = 100
 _LARGEST_SHOWN = 4 * 1024**2
 
 
@@ -71,15 +74,19 @@ class PackedShards(Stage):
     def estimate(self, example: Example) -> Size:
         return Size(work=sum(stage.estimate(example).sample for stage in self._earlier) + _TAR_BYTES)
 
+    def counts(self, receipt: Receipt) -> dict[str, int]:
+        return {"written": int(receipt.rows > 0 and not receipt.skipped)}
+
     def preview(self, storage: Storage, receipt: Receipt) -> Preview:
-        index = read_table(storage, receipt.files["index"])
-        captions = caption_table(pair for pair, _ in groupby((row["key"], row["caption"]) for row in index))
         # A tar of latents holds nothing to look at.
-        for stage in self._earlier:
-            if isinstance(stage, VideoLatents):
-                latents = read_receipt(storage, stage.name, receipt.shard)
-                return Preview(captions, stage.preview(storage, latents).thumbnails if latents else [])
-        return Preview(captions, small_thumbnails(_stored_pictures(storage, receipt)))
+        if any(isinstance(stage, VideoLatents) for stage in self._earlier):
+            latents = read_receipt(storage, VideoLatents.name, receipt.shard)
+            shown = packed_thumbnails(storage, latents, receipt) if latents else []
+        else:
+            shown = small_thumbnails(_stored_pictures(storage, receipt))
+        rows = ((excerpt(row["key"]), excerpt(row["caption"])) for row in read_table(storage, receipt.files["index"]))
+        captions = dict.fromkeys([*((sample.key, sample.caption) for sample in shown), *islice(rows, _CAPTIONS_READ)])
+        return Preview(caption_table(captions), shown)
 
     def conclude(self, storage: Storage, plan: Plan, receipts: Sequence[Receipt]) -> Contribution:
         for receipt in receipts:
@@ -113,8 +120,8 @@ def _filled(row: Row, sample: Sample, fillers: Sequence[Filler]) -> Iterator[Sam
         yield from _filled(row, further, fillers[1:])
 
 
-def _stored_pictures(storage: Storage, receipt: Receipt) -> Iterator[list[str]]:
+def _stored_pictures(storage: Storage, receipt: Receipt) -> Iterator[Thumbnails]:
     for row in read_table(storage, receipt.files["index"]):
         if row["media_digest"] and row["size"] <= _LARGEST_SHOWN:
             files = sample_files(storage.read(receipt.files["tar"].path, row["offset"], row["size"]))
-            yield [uri for _, uri in stored_pictures(files)]
+            yield Thumbnails(row["key"], row["caption"], stored_pictures(files))

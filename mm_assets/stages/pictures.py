@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from mm_assets.engine.lookup import Conditions, stamps, within_pixel_limit
@@ -13,7 +14,7 @@ from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.recovery import PublishedSample, Recovered
 from mm_assets.engine.rows import Row
 from mm_assets.engine.shard import Outcome, ShardRun
-from mm_assets.engine.stage import CachedStage, Example, Filler, Preview, Size
+from mm_assets.engine.stage import CachedStage, Example, Filler, Preview, Size, Thumbnails
 from mm_assets.engine.store import update_part
 from mm_assets.errors import BadSample
 from mm_assets.fingerprints import fingerprint
@@ -22,7 +23,7 @@ from mm_assets.media.geometry import output_size
 from mm_assets.media.jobs import Input, picture_of, with_settings
 from mm_assets.recipe.model import GEOMETRY_KEYS, LIMIT_KEYS
 from mm_assets.report.gallery import media_thumbnail
-from mm_assets.report.previews import small_thumbnails
+from mm_assets.report.previews import LABELS, labels_of, small_thumbnails
 from mm_assets.shards.fields import add_picture
 from mm_assets.shards.sample import Sample
 from mm_assets.storage import Storage
@@ -67,7 +68,8 @@ class Pictures(CachedStage):
         names_of = self.results(run.plan)
         wanted = {names_of(row)[0]: row for row in run.rows}
         results = update_part(run, self, wanted, lambda missing: _convert(run, missing))
-        return results.outcome(run.rows, names_of)
+        labels = labels_of((name, row) for name, row in wanted.items() if not results.fault(name))
+        return replace(results.outcome(run.rows, names_of), facts=labels)
 
     def filler(self, run: ShardRun) -> Filler:
         part, names_of = run.part(self.name), self.results(run.plan)
@@ -94,12 +96,17 @@ class Pictures(CachedStage):
 
     def preview(self, storage: Storage, receipt: Receipt) -> Preview:
         with Part(storage, receipt.files["part"].path) as part:
-            entries = map(part.only, part.fingerprints())
-            uris = (media_thumbnail(data[: meta["jpeg_bytes"]]) for meta, data in entries if "jpeg_bytes" in meta)
-            return Preview(thumbnails=small_thumbnails([uri] for uri in uris if uri))
+            return Preview(thumbnails=small_thumbnails(_thumbnails(part, receipt)))
 
     def _shaping(self) -> dict[str, Any]:
         return self.recipe.media.listed(*GEOMETRY_KEYS, "quality")
+
+
+def _thumbnails(part: Part, receipt: Receipt) -> Iterator[Thumbnails]:
+    for name, key, caption in receipt.facts.get(LABELS, ()):
+        meta, data = part.only(name)
+        if uri := media_thumbnail(data[: meta["jpeg_bytes"]]):
+            yield Thumbnails(key, caption, [("picture", uri)])
 
 
 def _convert(run: ShardRun, rows: dict[str, Row]) -> Iterator[Entry]:

@@ -96,6 +96,9 @@ class RawParquet(CachedStage):
         provisional = any(ONCE in meta for meta in metas.values())
         return Outcome(rows_digest(rows), files, len(run.rows), reused, read, rejects, facts, provisional)
 
+    def counts(self, receipt: Receipt) -> dict[str, int]:
+        return {"files_read": receipt.encoded, "files_known": receipt.reused}
+
     def hand_on(self, run: ShardRun, rows: list[Row]) -> list[Row]:
         return load_rows(run.storage, run.inputs[self.name].files["rows"])
 

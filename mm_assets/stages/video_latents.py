@@ -42,7 +42,7 @@ from mm_assets.media.jobs import clips_of
 from mm_assets.recipe import Recipe
 from mm_assets.report.gallery import Gallery
 from mm_assets.report.latents import latent_gallery, latent_thumbnails, latent_warnings, round_trip_verdict
-from mm_assets.report.previews import Previewer, preview_facts, without_previews
+from mm_assets.report.previews import Previewer, labels_of, preview_facts, without_previews
 from mm_assets.shards.fields import add_latent
 from mm_assets.shards.layouts import LOG_VARIANCE
 from mm_assets.shards.sample import Sample
@@ -113,7 +113,8 @@ class VideoLatents(CachedStage):
         }
         if takes_only_pictures(run.plan.identity(self.role)) or (self._pipeline and self._pipeline.family.frames == 1):
             counts["videos"] = sum(not slots[0].meta["still"] for slots in good.values())
-        facts = preview_facts(results) | used | {name: count for name, count in counts.items() if count}
+        facts: dict[str, Any] = preview_facts(results) | used | {name: count for name, count in counts.items() if count}
+        facts |= labels_of((preview["name"], wanted[preview["name"]]) for preview in facts["previews"])
         return replace(without_previews(results).outcome(run.rows, names_of), facts=facts)
 
     def filler(self, run: ShardRun) -> Filler:
