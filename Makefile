@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-BENCHMARKS ?= building encoder_rate folding downloading pacing clip_loading loading packing scale workers disk families curation
+BENCHMARKS ?= building launching encoder_rate folding downloading pacing clip_loading loading packing scale workers disk families curation
 
 .PHONY: demo ui test lint pytest bench
 

@@ -19,7 +19,7 @@ def page_seconds(recipe: Path, shards: int, repeats: int) -> dict[str, list[floa
         "partitions": ("assets/bench/packed_shards?view=partitions", "train-00000"),
         "one shard": ("assets/bench/packed_shards?view=partitions&partition=train-00007", "thumbnails"),
         "checks": ("assets/bench/packed_shards?view=checks&checkDetail=shard_readable", "samples read back"),
-        "runs": ("runs", "bench_publish"),
+        "runs": ("runs", "bench_build"),
     }
     with Server([sys.executable, "-m", "mm_assets", "ui", recipe], recipe.parent, environment) as server:
         server.wait_until_up()

@@ -37,10 +37,6 @@ def remember_recipe(path: Path) -> None:
         (dagster_home() / "recipes.json").write_text(json.dumps([str(known) for known in paths]))
 
 
-def find_recipes() -> list[Recipe]:
-    return list(recipe_files().values())
-
-
 def recipe_files() -> dict[Path, Recipe]:
     """Those in `$MM_ASSETS_RECIPES`; or else those that were used here, and those that lie here.
 

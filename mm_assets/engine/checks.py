@@ -41,7 +41,7 @@ class Check:
 def all_finite(receipt: Receipt) -> Verdict:
     count = sum(receipt.rejected.get(reason, 0) for reason in _NUMERIC_FAULTS)
     if not count:
-        return Verdict(True, "Every value is finite and in range.", shown={"set_aside": 0})
+        return Verdict(True, "In this shard, every value is finite and in range.", shown={"set_aside": 0})
     faults = [example for example in receipt.examples if example[1] in _NUMERIC_FAULTS]
     named = ", ".join(as_code(key) for key, _, _ in faults[:_NAMED_KEYS])
     named += f" and {count - _NAMED_KEYS:,} more" if count > _NAMED_KEYS else ""

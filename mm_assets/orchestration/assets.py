@@ -94,7 +94,12 @@ def _stage_asset(
         name=names.of(stage.name),
         specs=[spec],
         check_specs=[
-            dg.AssetCheckSpec(check.name, asset=key, description=check.description, partitions_def=names.partitions)
+            dg.AssetCheckSpec(
+                check.name,
+                asset=key,
+                description=f"{check.description} Each shard has its own result, under Execution history.",
+                partitions_def=names.partitions,
+            )
             for check in checks
         ],
         can_subset=True,

@@ -16,7 +16,6 @@ from mm_assets.engine.progress import SILENT, Listener
 from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.errors import BuildError, Damaged
 from mm_assets.fingerprints import fingerprint
-from mm_assets.orchestration.databases import kept_open
 from mm_assets.orchestration.factory import with_other_resources
 from mm_assets.orchestration.instance import open_instance
 from mm_assets.orchestration.jobs import recipe_jobs
@@ -62,7 +61,6 @@ def build(
         held.enter_context(only_build(storage, BUILD_LOCK, f"of {storage.url()}", listener))
         if instance is None:
             instance = held.enter_context(open_instance())
-            held.enter_context(kept_open(instance))
         # Dagster knows a recipe's shards by its name, so two recipes of one name would delete each other's.
         shared = open_storage(Path(instance.root_directory, "mm-assets"))
         held.enter_context(only_build(shared, Names(recipe).group, f"of a recipe named {recipe.name}", listener))

@@ -79,7 +79,7 @@ def _next_run(
     if planner and is_left and _went_well(instance, planner):
         return dg.RunRequest(plan.token, job_name=(jobs.publish if is_built else jobs.finish).name, tags=tags)
     tries_to_publish = last.job_name in (jobs.build.name, jobs.finish.name, jobs.publish.name)
-    has_only_checks = last.asset_selection is not None and not last.asset_selection
+    has_only_checks = last.asset_check_selection and not last.asset_selection
     if is_built and last.is_success and not tries_to_publish and not has_only_checks:
         return dg.RunRequest(last.run_id, job_name=jobs.publish.name, tags=tags)
     return None

@@ -36,6 +36,8 @@ def without_beta_warnings() -> Iterator[None]:
 
 def job_with(resources: Mapping[str, dg.ResourceDefinition], **options: Any) -> dg.JobDefinition:
     """A job that brings these resources, and takes the others from the definitions that it ends up in."""
+    # In binding those, Dagster copies the job's sensors, and warns of an argument that it passes itself.
+    warnings.filterwarnings("ignore", "Parameter `owners` of initializer", dg.BetaWarning)
     return dg.JobDefinition(resource_defs=resources, _was_explicitly_provided_resources=False, **options)
 
 

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from mm_assets import ComputeResource
-from mm_assets.orchestration.resources import shards_per_run
 from tests.columns import MINE
 from tests.compute.cluster import ADDRESS, Network, kill, postgres_programs, with_children
 from tests.compute.watched import SETTINGS, until, watched_models, workers_of
@@ -127,9 +125,9 @@ def test_the_manuals_deployment_builds_on_postgres_ray_and_s3(network, second_no
     def runs():
         found = query("select pipeline_name || ':' || status from runs order by id")
         assert daemon.poll() is None and not any("FAILURE" in run for run in found), daemon.log.read_text()
-        return "clips_publish:SUCCESS" in found and found
+        return "clips_build:SUCCESS" in found and found
 
-    assert until(runs, pause=1) == ["clips_build:SUCCESS", "clips_build_shards:SUCCESS", "clips_publish:SUCCESS"]
+    assert until(runs, pause=1) == ["clips_build:SUCCESS"]
     kill(with_children(daemon.pid))
     packed = "asset_key like '%packed_shards%' and dagster_event_type = 'ASSET_MATERIALIZATION'"
     assert query(f"select partition from event_logs where {packed} order by 1") == ["train-00000", "train-00001"]
@@ -170,9 +168,3 @@ def test_a_node_is_killed_and_only_its_shard_is_redone(network, second_node, tmp
     assert before.items() <= after.items() and set(after.values()) == set(before.values()) == set(video.held())
     assert video.repeated() == 1
     assert {entry["gpus"] for entry in video.log()} == {"0"}
-
-
-def test_a_run_has_enough_shards_for_a_cluster(tmp_path):
-    recipe = Project(tmp_path / "p", "clip", rows=1).recipe
-    resources = None, ComputeResource(kind="ray", workers=100), ComputeResource(kind="ray")
-    assert [shards_per_run(recipe, resource) for resource in resources] == [64, 1600, 4096]

@@ -141,7 +141,7 @@ def test_dagster_has_one_duplicates_asset_and_its_sensor_finishes_a_plan(tmp_pat
     assert graph.get(key("caption")).parent_keys == {key("duplicates")}
 
     def finished(instance):
-        definitions.resolve_job_def("tiny_build").execute_in_process(instance=instance)
+        dg.materialize(definitions.assets, None, instance, definitions.resources, selection=[key("plan")])
         cursor, jobs = None, []
         for _ in range(10):
             context = dg.build_sensor_context(instance, cursor, definitions=definitions)
@@ -154,9 +154,12 @@ def test_dagster_has_one_duplicates_asset_and_its_sensor_finishes_a_plan(tmp_pat
         return jobs
 
     with dg.instance_for_test() as instance:
-        assert finished(instance) == ["build_shards", "find_duplicates", "build_shards", "publish"]
+        assert finished(instance) == ["finish_plan"]
         project.remove("1.mp4")
-        assert "find_duplicates" in finished(instance)
+        assert finished(instance) == ["finish_plan"]
         assert project.status().up_to_date
-        assert instance.get_latest_materialization_event(key("duplicates"))
+        assert len(instance.fetch_materializations(key("duplicates"), limit=9).records) == 2
+        forced = {"ops": {"tiny_duplicates": {"config": {"force": True}}}}
+        assert definitions.resolve_job_def("tiny_find_duplicates").execute_in_process(forced, instance).success
+        assert project.status().up_to_date
     assert_same_samples(project.out / "current", project.from_nothing())

@@ -3,7 +3,7 @@ import shutil
 import dagster as dg
 import pytest
 
-from mm_assets.orchestration import assets
+from mm_assets.orchestration import ops
 from mm_assets.orchestration.instance import open_instance
 from tests.orchestration.encoders import project_in
 
@@ -21,7 +21,7 @@ def empty_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def unhurried_history(monkeypatch):
     """However busy the machine, `plan` has time for all that it has to record."""
-    monkeypatch.setattr(assets, "_HISTORY_SECONDS", 100)
+    monkeypatch.setattr(ops, "_HISTORY_SECONDS", 100)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """What an instance holds."""
 
+import logging
+
 import dagster as dg
 
 from mm_assets.shards.dataset import Dataset
@@ -17,6 +19,11 @@ def encoded(instance, name, asset, runs=None):
     ids = {run.run_id for run in runs or instance.get_runs()}
     records = instance.fetch_materializations(dg.AssetKey([name, asset]), limit=10_000).records
     return sum(record.asset_materialization.metadata["encoded"].value for record in records if record.run_id in ids)
+
+
+def complaints(instance, run):
+    lines = instance.all_logs(run.run_id)
+    return [line.user_message for line in lines if line.level >= logging.WARNING or "did not" in line.user_message]
 
 
 def evaluations(instance, name, asset, check):

@@ -21,6 +21,9 @@ BROWSER_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
+LAUNCH = """mutation ($run: ExecutionParams!) { launchRun(executionParams: $run) {
+  __typename ... on LaunchRunSuccess { run { id } } ... on PythonError { message }
+} }"""
 
 
 def wait_for(condition, seconds=240):
@@ -81,6 +84,15 @@ class Server:
             answer = json.load(response)
         assert "errors" not in answer, answer
         return answer["data"]
+
+    def launch(self, job="__ASSET_JOB", assets=None, shard=None, location="mm_assets.definitions"):
+        """The request that the UI's buttons send. Gives the run's id."""
+        selector = {"repositoryLocationName": location, "repositoryName": "__repository__", "jobName": job}
+        selector |= {"assetSelection": [{"path": path} for path in assets]} if assets else {}
+        tags = [{"key": "dagster/partition", "value": shard}] if shard else []
+        answer = self.ask(LAUNCH, run={"selector": selector, "executionMetadata": {"tags": tags}})["launchRun"]
+        assert "run" in answer, answer
+        return answer["run"]["id"]
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """The assets, run in this process, and the instance read back."""
 
+import base64
+import io
 import itertools
 from dataclasses import replace
 
 import dagster as dg
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 
 from mm_assets import MMAssetsError, VideoEncoderResource, build, build_definitions
 from mm_assets.encoders import models
@@ -16,6 +19,7 @@ from mm_assets.planning.plan import make_plan
 from tests.orchestration.encoders import RESOURCES, Faulty, Words, blacken, build_without_dagster, project_in
 from tests.orchestration.reading import (
     captions_of,
+    complaints,
     encoded,
     evaluations,
     failing,
@@ -51,13 +55,83 @@ def test_each_shard_of_each_asset_shows_its_own_counts_and_checks(project, insta
         assert (rows, len(found)) == (
             (dict(zip(SHARDS, [2, 1], strict=True)), 2) if asset in STAGES else ({None: 3}, 1)
         )
-        assert all({"rows", "reused", "encoded", "rejected", "bytes", "seconds"} <= set(one.metadata) for one in found)
-        assert all(one.metadata["bytes"].value > 0 for one in found)
     assert (encoded(instance, "tiny", "text_embeddings"), encoded(instance, "tiny", "video_latents")) == (3, 3)
     for check in (check for asset in build_definitions(project.path).assets for check in asset.check_specs):
         shards = SHARDS if check.partitions_def else [None]
         assert internals.shown_verdicts(instance, check.key) == dict.fromkeys(shards, True), check.name
-    assert [run.is_success for run in instance.get_runs()] == [True] * 3
+    assert [run.is_success for run in instance.get_runs()] == [True]
+    assert complaints(instance, instance.get_runs()[0]) == []
+
+
+def test_the_counters_say_what_a_first_build_and_an_edited_caption_took(project, instance):
+    def counters():
+        """Of the shard that the first row is in."""
+        shard, found = shard_of(project, 0), {}
+        for asset in ["plan", *STAGES, "dataset"]:
+            latest = [one for one in materializations(instance, "tiny", asset) if one.partition in (None, shard)][-1]
+            numbers = {name: entry.value for name, entry in latest.metadata.items() if type(entry.value) is int}
+            found[asset] = {name: number for name, number in numbers.items() if name not in ("rows", "bytes")}
+        return found
+
+    project.set(samples_per_shard=3)
+    project.replace_file(1, b"no picture")
+    build(project.path, resources=RESOURCES, instance=instance)
+    same = {"packed": 2, "rejected": 1, "samples": 2, "shards": 1, "shards_written": 1}
+    assert counters()["dataset"] == same | {"version": 1, "texts_encoded": 3, "media_encoded": 2}
+    project.set_text(0, "another caption")
+    build(project.path, resources=RESOURCES, instance=instance)
+    assert counters() == {
+        "plan": {"rejected": 0, "shards": 1, "shards_out_of_date": 1},
+        "raw_parquet": {"files_read": 0, "files_known": 3, "rejected": 0},
+        "captions": {"rejected": 0},
+        "text_embeddings": {"encoded": 1, "reused": 2, "rejected": 0, "truncated": 0},
+        "video_latents": {"encoded": 0, "reused": 2, "rejected": 1},
+        "packed_shards": {"written": 1, "rejected": 1, "samples": 2, "read_back": 2},
+        "dataset": same | {"version": 2, "texts_encoded": 1, "media_encoded": 0},
+    }
+
+
+@pytest.mark.parametrize("task", ["diffusion", "clip"])
+def test_thumbnails_are_those_of_their_keys_in_the_order_of_the_captions_and_labels_stay_text(tmp_path, instance, task):
+    project = project_in(tmp_path / "project", task=task, samples_per_shard=3)
+    colours = {row["id"]: tuple(200 * (channel == n) for channel in range(3)) for n, row in enumerate(project.rows)}
+    for number, row in enumerate(project.rows):
+        Image.new("RGB", (64, 48), colours[row["id"]]).save(project.file(row), "BMP")
+        project.set_text(number, f"![x](http://127.0.0.1/{number}.png) `<b>*{number}*")
+    build(project.path, resources=RESOURCES, instance=instance)
+    for asset in ("video_latents" if task == "diffusion" else "pictures", "packed_shards"):
+        metadata, samples = materializations(instance, "tiny", asset)[-1].metadata, []
+        for block in metadata["thumbnails"].value.split("---"):
+            tokens = [token for line in MarkdownIt().parse(block) for token in line.children or ()]
+            key, caption = (token.content for token in tokens if token.type == "code_inline")
+            uris = [token.attrs["src"] for token in tokens if token.type == "image"]
+            source, *_ = (
+                Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2], validate=True))) for uri in uris
+            )
+            assert source.getpixel((5, 5)) == pytest.approx(colours[key], abs=12)
+            samples.append({"key": key, "caption": caption})
+        assert sorted(samples, key=str) == [{"key": row["id"], "caption": row["text"]} for row in project.rows]
+    assert [record.data for record in metadata["captions"].records] == samples
+
+
+def test_a_failed_build_shows_its_cause_on_the_dataset_until_the_next_is_published(project, instance):
+    build(project.path, resources=RESOURCES, instance=instance)
+    project.set_text(0, "another caption")
+    (project.folder / "broken").touch()
+    with pytest.raises(RuntimeError, match="broken"):
+        build(project.path, resources=RESOURCES, instance=instance)
+    complete = evaluations(instance, "tiny", "dataset", "dataset_complete")[None]
+    assert (complete.severity.name, complete.metadata["why"].value) == ("ERROR", "The encoder is broken.")
+    (project.folder / "broken").unlink()
+    build(project.path, resources=RESOURCES, instance=instance)
+    assert not failing(instance, "tiny", "dataset", "dataset_complete")
+
+
+def test_materialize_all_on_one_shard_builds_all_that_its_plan_finds_and_publishes(project, instance):
+    instance.add_dynamic_partitions("tiny_shards", SHARDS[:1])
+    assert materialize(project, instance, dg.AssetSelection.all(), SHARDS[0]).success
+    assert version_of(project) == 1 and complaints(instance, instance.get_runs()[0]) == []
+    assert [one.partition for one in materializations(instance, "tiny", "packed_shards")] == SHARDS
 
 
 def test_an_encoder_is_loaded_when_it_is_first_needed_and_once(tmp_path, instance, monkeypatch):
@@ -66,7 +140,10 @@ def test_an_encoder_is_loaded_when_it_is_first_needed_and_once(tmp_path, instanc
     monkeypatch.setattr(models, "DctEncoder", lambda size, real=models.DctEncoder: loads.append(size) or real(size))
     project = project_in(tmp_path / "project", name="my-set")
     resources = {"my_set_text_encoder": Words(), "video_encoder": VideoEncoderResource(batch_size=7)}
-    build_definitions(project.path, resources).resolve_job_def("my_set_build").execute_in_process(instance=instance)
+    ours = build_definitions(project.path, resources)
+    dg.materialize(
+        ours.assets, instance=instance, resources=ours.resources, selection=[dg.AssetKey(["my-set", "plan"])]
+    )
     assert loads == []
     assert build(project.path, resources=resources, instance=instance).media_encoded == 3
     assert loads == [7]
@@ -101,6 +178,7 @@ def test_a_run_whose_own_plan_drops_its_shard_passes_over_it(tmp_path, instance)
     project = project_in(tmp_path / "project", validation=0.999999)
     instance.add_dynamic_partitions("tiny_shards", SHARDS[:1])
     assert materialize(project, instance, ["plan", *STAGES, "dataset"], SHARDS[0]).success
+    assert version_of(project) == 1
     assert instance.get_dynamic_partitions("tiny_shards") == [SHARDS[0], "val-00000", "val-00001"]
     materialize(project, instance, ["plan"])
     assert instance.get_dynamic_partitions("tiny_shards") == ["val-00000", "val-00001"]
@@ -149,6 +227,7 @@ def test_above_max_rejected_the_check_is_an_error_until_that_is_raised(project, 
         build(project.path, resources=RESOURCES, instance=instance)
     complete = evaluations(instance, "tiny", "dataset", "dataset_complete")[None]
     assert (severities(), complete.passed, complete.severity.name) == (["ERROR"], False, "ERROR")
+    assert [record.data["key"] for record in complete.metadata["rejects"].records] == ["row-1"]
     assert version_of(project) is None
 
     project.set(max_rejected=0.5)
@@ -171,6 +250,7 @@ def test_a_new_instance_learns_what_is_built_and_plan_shows_what_is_out_of_date(
     (event,) = materialize(project, instance, ["plan"]).get_asset_materialization_events()
     listed = [record.data["shard"] for record in event.materialization.metadata["out_of_date"].records]
     assert list(out_of_date(instance)) == listed == [shard_of(project, 0)]
+    assert failing(instance, "tiny", "dataset", "dataset_complete")
 
     project.set_text(0, caption)
     materialize(project, instance, ["plan"])
@@ -179,10 +259,11 @@ def test_a_new_instance_learns_what_is_built_and_plan_shows_what_is_out_of_date(
 
 def test_shards_that_a_failed_run_left_red_are_cleared_once_they_are_built(project, instance):
     (project.folder / "broken").touch()
+    materialize(project, instance, ["plan"])
     with pytest.raises(RuntimeError, match="broken"):
-        build(project.path, resources=RESOURCES, instance=instance)
+        materialize(project, instance, STAGES, SHARDS[0])
     names = Names(project.recipe)
-    assert internals.failed_shards(instance, names.asset("text_embeddings"), names.partitions) == set(SHARDS)
+    assert internals.failed_shards(instance, names.asset("text_embeddings"), names.partitions) == {SHARDS[0]}
     (project.folder / "broken").unlink()
     build_without_dagster(project)
     materialize(project, instance, ["plan"])

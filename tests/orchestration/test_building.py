@@ -9,13 +9,11 @@ from mm_assets import build
 from mm_assets.engine.progress import Listener
 from mm_assets.errors import BuildError
 from mm_assets.fingerprints import fingerprint
-from mm_assets.orchestration import building
 from mm_assets.orchestration.instance import open_instance
-from mm_assets.orchestration.internals import RANGE_END_TAG, RANGE_START_TAG
 from mm_assets.orchestration.names import DRIVER_TAG, OUTPUT_TAG, PROCESS_TAG, RECIPE_TAG
 from mm_assets.orchestration.runs import this_process
-from tests.driving import drive
-from tests.projects import Project, tars_of
+from mm_assets.planning.plan import make_plan
+from tests.projects import Project
 
 
 @pytest.fixture
@@ -55,28 +53,23 @@ def test_a_build_says_whom_it_waits_for_and_goes_on_when_that_is_killed(tmp_path
     assert holder in notes[0]
 
 
-def test_a_shard_that_is_dropped_under_a_build_is_an_error_and_no_hang(tmp_path, instance):
-    project = Project(tmp_path / "p", rows=12)
+def test_a_build_with_nothing_to_do_does_not_wait_for_the_pool(tmp_path, instance):
+    project = Project(tmp_path / "p", rows=2)
+    project.build()
+    holder = hold_the_pool(instance, **{PROCESS_TAG: this_process()})
+    assert build(project.path, instance=instance).version == 1
+    assert not instance.get_run_by_id(holder).is_finished
 
-    class Dropper(Listener):
+
+def test_a_plan_that_is_replaced_under_a_build_is_an_error_and_no_hang(tmp_path, instance):
+    project = Project(tmp_path / "p", "clip", rows=4)
+
+    class Planner(Listener):
         def started(self, stage):
-            if stage == "raw_parquet":
-                instance.delete_dynamic_partition("tiny_shards", "train-00001")
+            if stage == "packed_shards":
+                project.add_rows(1)
+                make_plan(project.pipeline, {})
 
     with pytest.raises(BuildError, match="Build again"):
-        build(project.path, instance=instance, listener=Dropper())
-    assert build(project.path, instance=instance).packed == 12
-
-
-def test_many_shards_are_built_in_several_runs_with_the_same_bytes(tmp_path, instance, monkeypatch):
-    whole, parted = (Project(tmp_path / name, rows=5, task="clip", samples_per_shard=1) for name in ("whole", "parted"))
-    expected = tars_of(drive(whole.path).path)
-    monkeypatch.setattr(building, "_SHARDS_PER_RUN", 2)
-    monkeypatch.setattr(building, "_SHARDS_PER_WORKER", 3)
-
-    assert tars_of(build(parted.path, instance=instance).path) == expected
-    runs = instance.get_runs(dg.RunsFilter(job_name="tiny_build_shards"), ascending=True)
-    assert [(run.tags[RANGE_START_TAG], run.tags[RANGE_END_TAG]) for run in runs] == [
-        ("train-00000", "train-00002"),
-        ("train-00003", "train-00004"),
-    ]
+        build(project.path, instance=instance, listener=Planner())
+    assert build(project.path, instance=instance).packed == 5

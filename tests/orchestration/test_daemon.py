@@ -14,6 +14,7 @@ import dagster as dg
 import pytest
 
 from mm_assets.orchestration import internals
+from mm_assets.orchestration.instance import instance_at
 from mm_assets.orchestration.names import PROCESS_TAG
 from tests.columns import BRIGHTNESS, with_columns
 from tests.orchestration.encoders import blacken, build_without_dagster, project_in
@@ -76,14 +77,9 @@ def dev(tmp_path_factory, empty_home):
         "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]]),
     }
     command = [sys.executable, "-m", "dagster", "dev", "-w", ROOT / "workspace.yaml", "-w", "team.yaml"]
-    with Server(command, folder, environment) as dev.server, internals.instance_at(home) as dev.instance:
+    with Server(command, folder, environment) as dev.server, instance_at(home) as dev.instance:
         dev.server.wait_until_up()
-        selector = {"repositoryLocationName": "team", "repositoryName": "__repository__", "jobName": "__ASSET_JOB"}
-        launch = "mutation ($run: ExecutionParams!) { launchRun(executionParams: $run) { __typename } }"
-        answer = dev.server.ask(
-            launch, run={"selector": selector | {"assetSelection": [{"path": ["catalog", "clips"]}]}}
-        )
-        assert answer["launchRun"]["__typename"] == "LaunchRunSuccess"
+        dev.server.launch(assets=[["catalog", "clips"]], location="team")
         yield dev
 
 
@@ -99,13 +95,12 @@ def ticks(dev, name):
 
 
 def wait_until_finished(dev, name, version):
-    """Until the finishing sensor has dealt with the latest plan."""
+    """Until the finishing sensor has looked at the output after the last run."""
 
     def is_done():
-        plans, runs = materializations(dev.instance, name, "plan"), runs_of(dev.instance, name)
+        runs = runs_of(dev.instance, name)
         assert not any(run.is_failure for run in runs), dev.server.log.read_text()[-5000:]
-        cursors = [tick.cursor for tick in ticks(dev, f"{name}_finish")[:3]]
-        done = plans and f'{{"{plans[-1].metadata["token"].value}": "done"}}' in cursors
+        done = runs and runs[-1].run_id in [tick.cursor for tick in ticks(dev, f"{name}_finish")[:3]]
         return done and version_of(getattr(dev, name)) == version and all(run.is_finished for run in runs)
 
     wait_for(is_done)
@@ -214,6 +209,8 @@ def test_an_upstream_asset_of_a_team_publishes_a_version_having_encoded_one_text
     asked = [run for run in runs_of(dev.instance, "downstream") if "dagster/sensor_name" in run.tags]
     assert encoded(dev.instance, "downstream", "text_embeddings", asked) == 1
     assert encoded(dev.instance, "downstream", "video_latents") == 0
+    (plan,) = dev.server.ask(SHOWN, keys=[{"path": ["downstream", "plan"]}])["assetNodes"]
+    assert plan["staleStatus"] == "FRESH"
 
 
 def test_a_schedule_tick_after_an_edited_caption_publishes_a_version_having_encoded_one_text(dev):
@@ -223,19 +220,18 @@ def test_a_schedule_tick_after_an_edited_caption_publishes_a_version_having_enco
     assert [encoded(dev.instance, "nightly", asset) for asset in ("text_embeddings", "video_latents")] == [1, 0]
 
 
-def test_a_watch_on_files_that_were_only_touched_launches_no_encoding_run(dev):
+def test_a_watch_on_files_that_were_only_touched_encodes_nothing(dev):
     wait_until_finished(dev, "touched", version=1)
-    planning, *later = runs_of(dev.instance, "touched")
-    (reading,) = [run for run in later if run.job_name == "touched_build_shards"]
-    assert (planning.tags["dagster/sensor_name"], assets_run([reading])) == ("touched_watch", {"raw_parquet"})
+    (run,) = runs_of(dev.instance, "touched")
+    assert run.tags["dagster/sensor_name"] == "touched_watch"
+    assert [encoded(dev.instance, "touched", asset) for asset in ("text_embeddings", "video_latents")] == [0, 0]
     assert not failing(dev.instance, "touched", "packed_shards", "shard_up_to_date")
 
 
 def test_a_tick_during_a_build_starts_no_second_and_a_killed_run_does_not_keep_the_pool(dev):
     wait_for((dev.held.folder / "loads.txt").exists)
     wait_for(lambda: any("under way" in (tick.skip_reason or "") for tick in ticks(dev, "held_schedule")))
-    (run,) = [run for run in runs_of(dev.instance, "held") if run.job_name == "held_build_shards"]
-    assert run.run_id in internals.runs_in_pools(dev.instance)
+    (run,) = [run for run in runs_of(dev.instance, "held") if run.run_id in internals.runs_in_pools(dev.instance)]
     os.kill(int(run.tags[PROCESS_TAG].split()[1]), signal.SIGKILL)
     wait_for(lambda: run.run_id not in internals.runs_in_pools(dev.instance))
     assert dev.instance.get_run_by_id(run.run_id).status == dg.DagsterRunStatus.FAILURE

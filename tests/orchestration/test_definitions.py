@@ -7,8 +7,6 @@ import dagster as dg
 import pytest
 
 from mm_assets import MMAssetsError, Recipe, build_definitions
-from mm_assets.home import find_recipes, remember_recipe
-from mm_assets.orchestration.runs import shard_ranges
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,7 +70,8 @@ def test_the_graph_of_each_task(task):
 def test_the_pool_and_the_run_tags_can_be_chosen(pool):
     definitions = build_definitions(recipe(), run_tags={"team": "video"}, pool=pool)
     assert {found for node in nodes_of(definitions) for found in node.pools} == {pool} - {None}
-    assert [definitions.resolve_job_def(job.name).run_tags["team"] for job in definitions.jobs] == ["video"] * 3
+    assert {op.pool for op in definitions.resolve_job_def("set_build").all_node_defs} == {pool, None}
+    assert [definitions.resolve_job_def(job.name).run_tags["team"] for job in definitions.jobs] == ["video"] * 4
 
 
 def test_several_recipes_load_together_and_their_names_may_have_dashes():
@@ -125,28 +124,5 @@ def test_loading_the_definitions_imports_no_torch_and_touches_no_network_source_
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.yaml", "b.yaml", "rows.csv"]
 
 
-def test_the_ui_finds_the_recipes_built_here_and_those_that_lie_here(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
-    for path, name in {"far/x.yaml": "built", "recipes/x.yaml": "kept", "x.yml": "here", "y.yaml": "built"}.items():
-        Path(path).parent.mkdir(exist_ok=True)
-        Path(path).write_text(f"name: {name}\nsource: {{path: rows.csv}}\noutput: {name}")
-    Path("dagster.yaml").write_text("telemetry: {enabled: false}")
-    remember_recipe(Path("far/x.yaml"))
-    remember_recipe(Path("deleted.yaml"))
-    found = {one.name: one.folder for one in find_recipes()}
-    assert found == {"built": tmp_path / "far", "kept": tmp_path / "recipes", "here": tmp_path}
-
-
 def test_the_checkout_and_the_command_line_have_the_same_settings():
     assert (ROOT / "dagster.yaml").read_text() == (ROOT / "mm_assets/orchestration/dagster.yaml").read_text()
-
-
-def test_ranges_cover_what_is_due_in_the_order_of_the_partitions():
-    due = {"z": ["raw"], "b": ["text"], "c": ["raw"], "g": ["pack"]}
-    ranges = shard_ranges(list("zabcdefg"), due, most=2, gap=1)
-    assert [(one.first, one.last, one.stages) for one in ranges] == [
-        ("z", "b", {"raw", "text"}),
-        ("c", "c", {"raw"}),
-        ("g", "g", {"pack"}),
-    ]

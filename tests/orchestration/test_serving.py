@@ -39,7 +39,7 @@ def test_the_ui_shows_what_the_command_line_built_and_stops_with_no_orphan(folde
         assert {node["assetKey"]["path"][0] for node in shown["assetNodes"]} == {"demo_conversation"}
         assert all(node["assetMaterializations"] for node in shown["assetNodes"])
         runs = {(found["jobName"], found["status"]) for found in shown["runsOrError"]["results"]}
-        assert runs == {(f"demo_conversation_{job}", "SUCCESS") for job in ("build", "build_shards", "publish")}
+        assert runs == {("demo_conversation_build", "SUCCESS")}
 
         family = server.family()
         send(server.process.pid, number)

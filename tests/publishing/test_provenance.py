@@ -21,7 +21,7 @@ def test_a_version_says_when_and_from_what_it_was_built(tmp_path):
 
     first = built()
     assert start <= datetime.fromisoformat(first["built_at"]) <= datetime.now(UTC)
-    assert instance.get_run_by_id(first["run_id"]).job_name == "tiny_publish"
+    assert instance.get_run_by_id(first["run_id"]).job_name == "tiny_build"
     assert first["libraries"]["pillow"] == PIL.__version__
     assert first["hooks"]["source.transform"] == hashlib.sha256((project.folder / "mine.py").read_bytes()).hexdigest()
     copy = shutil.copytree(project.out / "current", tmp_path / "copy")
