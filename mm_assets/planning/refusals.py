@@ -15,7 +15,7 @@ from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_PATH, read_plan
 from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.engine.versions import version_manifest, version_numbers
-from mm_assets.errors import RecipeError
+from mm_assets.errors import MMAssetsError, RecipeError
 from mm_assets.planning.drafting import identify
 from mm_assets.publishing.rewriting import FORGETTING
 from mm_assets.recipe import Recipe
@@ -23,14 +23,15 @@ from mm_assets.recipe.folders import check_output
 from mm_assets.recipe.hooks import is_hook
 from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import check_source
-from mm_assets.storage import LockHeld
+from mm_assets.storage import LockHeld, open_storage
 from mm_assets.storage.local import why_no_links
-from mm_assets.urls import is_url
+from mm_assets.urls import is_url, public_url
 
 
 def require_own_output(pipeline: Pipeline) -> None:
     """Refuse an output that has someone else's files where a build replaces and removes files."""
     check_output(pipeline.recipe)
+    _require_no_unexpanded_output(pipeline.recipe)
     storage = output_of(pipeline.recipe)
     if storage.stat(PLAN_PATH) or any(version_manifest(storage, number) for number in version_numbers(storage)):
         return
@@ -41,6 +42,21 @@ def require_own_output(pipeline: Pipeline) -> None:
         taken.append("current")
     if taken:
         raise RecipeError(f"{storage.url(taken[0])} is there, and no build wrote it. Set `output` to another folder.")
+
+
+def _require_no_unexpanded_output(recipe: Recipe) -> None:
+    """An earlier release wrote to `s3://bucket/${NAME}` as typed. Loading a recipe finds only a local such output."""
+    typed, is_there = recipe.unexpanded_output or "", False
+    if is_url(typed) and "${" not in typed.split("/")[2]:
+        # The credentials need not reach so far.
+        with suppress(MMAssetsError):
+            storage = open_storage(typed)
+            is_there = bool(storage.stat(PLAN_PATH) or storage.names("versions"))
+    if is_there:
+        raise RecipeError(
+            f"`output` now means {public_url(recipe.output)}, but there is a dataset at {public_url(typed)}, under "
+            "that very name. To go on using that dataset, write `$${` for each `${`. Otherwise move or remove it."
+        )
 
 
 def _is_ours(name: str) -> bool:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Recipe
 from mm_assets.recipe.problems import explain_syntax, explain_values
+from mm_assets.recipe.variables import expand_paths
 from mm_assets.urls import without_secrets
 
 RecipeLike = Recipe | str | os.PathLike[str]
@@ -28,7 +29,7 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
 def load_recipe(path: str | os.PathLike[str]) -> Recipe:
-    """Read and check a recipe. Touches neither its source nor its models."""
+    """Read and check a recipe, with `${NAME}` in its paths from the environment. Reads no source and no model."""
     file = Path(path)
     try:
         with file.open("rb") as stream:
@@ -41,7 +42,10 @@ def load_recipe(path: str | os.PathLike[str]) -> Recipe:
         data = _parse(content)
     except (yaml.YAMLError, ValueError) as error:
         raise RecipeError(f"{file} is not a valid recipe: {without_secrets(explain_syntax(error))}") from None
-    return make_recipe(data, file.absolute().parent, str(file))
+    typed_output = data.get("output") if isinstance(data, dict) else None
+    expand_paths(data, file)
+    recipe = make_recipe(data, file.absolute().parent, str(file))
+    return recipe if typed_output == recipe.output else recipe.expanded_from(str(typed_output))
 
 
 def as_recipe(recipe: RecipeLike) -> Recipe:
@@ -49,7 +53,7 @@ def as_recipe(recipe: RecipeLike) -> Recipe:
 
 
 def make_recipe(data: object, folder: Path, label: str = "The recipe") -> Recipe:
-    """Check a recipe given as plain data, whose relative paths start at `folder`."""
+    """Check a recipe given as plain data, whose relative paths start at `folder`. A `${` in it is only text."""
     if not isinstance(data, Mapping):
         raise RecipeError(
             f"{label} should be a YAML mapping with `name`, `source` and `output`. `mm-assets init SOURCE` writes one."

@@ -337,7 +337,7 @@ class Compute(Section):
 
 
 class Recipe(Section):
-    """A dataset's recipe. Paths are held as typed; `resolve` makes them absolute."""
+    """A dataset's recipe. Paths are held as typed, with their variables expanded; `resolve` makes them absolute."""
 
     name: Name = Field(description="Prefix of the asset keys: letters, digits, `_` and `-`.")
     task: Task = Field("diffusion", description="What kind of samples to build.")
@@ -383,6 +383,7 @@ class Recipe(Section):
     compute: Compute = Field(Compute(), description="The devices or the cluster to build on.")
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _unexpanded_output: str | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _fits_task(self) -> Self:
@@ -434,6 +435,16 @@ class Recipe(Section):
         moved = self.model_copy()
         moved._folder = folder.absolute()
         return moved
+
+    @property
+    def unexpanded_output(self) -> str | None:
+        """`output` as the recipe's file has it, if that differs by a `${`."""
+        return self._unexpanded_output
+
+    def expanded_from(self, output: str) -> Recipe:
+        marked = self.model_copy()
+        marked._unexpanded_output = output
+        return marked
 
     def trial(self, rows: int) -> Recipe:
         """This recipe for its first `rows` rows, under a name and in a folder of its own."""

@@ -50,7 +50,10 @@ def explain_syntax(error: Exception) -> str:
     elif "escape" in problem:
         fix = "Put text with backslashes in single quotes."
     else:
-        fix = "Check the indentation and the brackets, and quote a value that holds `: ` or starts with { * & or @."
+        fix = (
+            "Check the indentation and the brackets, and quote a value that holds `: ` or starts with { * & or @. "
+            "Within brackets, quote ${NAME} too."
+        )
     if "end of stream" in problem or "stream end" in problem:
         mark = error.context_mark or mark
     return f"line {mark.line + 1}, column {mark.column + 1}: {problem}. {fix}"

@@ -14,6 +14,7 @@ from pydantic.fields import FieldInfo
 from mm_assets.recipe.model import Recipe
 from mm_assets.recipe.problems import subsection
 from mm_assets.recipe.values import Section
+from mm_assets.recipe.variables import PATH_KEYS, PATH_OPTIONS
 
 _INTRODUCTION = """\
 <!-- Generated from mm_assets/recipe/model.py by: python -m mm_assets.recipe.reference > docs/recipe.md -->
@@ -34,6 +35,20 @@ output: out
 - Text stays as typed, so `007`, `no` and `16:9` need no quotes. Quote a value that starts with `{`, `*` or `@`.
 - Where a list of text is wanted, a single value will do.
 - `module:function` is looked for beside the recipe, then on Python's path. A recipe that has one runs that code.
+"""
+_VARIABLES = """\
+## Environment variables
+
+`${NAME}` in a path or URL is the value of that environment variable, as in `output: ${SCRATCH}/photos`. A variable
+that is unset or empty is an error. Within `[...]` or `{...}`, YAML needs quotes: `reuse: ["${SCRATCH}/old"]`.
+
+- It works in these keys, and all other text stays as typed: KEYS.
+- A value counts as if it were typed there: it may be relative, or hold a pattern such as `{00..15}`. The manifest
+  records it, without a URL's password and query. A `${` in a value is not expanded.
+- `$NAME` is plain text, and `${NAME:-default}` is an error. Write `$${` for a `${` that is part of a name.
+- Where a file or folder really has the name `${NAME}`, it is used, with a warning, while the variable is unset. With
+  the variable set, the recipe is refused until you move that path or write `$${NAME}`. A dataset at a URL with such a
+  name is refused either way.
 
 ## Top level
 """
@@ -41,7 +56,9 @@ _KINDS = {str: "text", int: "integer", float: "number", bool: "boolean"}
 
 
 def reference() -> str:
-    return "\n".join([_INTRODUCTION, *_section(Recipe, "")])
+    keys, options = (", ".join(f"`{name}`" for name in names) for names in (PATH_KEYS, PATH_OPTIONS))
+    variables = _VARIABLES.replace("KEYS", f"{keys}; and a built-in column's options {options}")
+    return "\n".join([_INTRODUCTION, variables, *_section(Recipe, "")])
 
 
 def _section(section: type[Section], prefix: str) -> Iterator[str]:

@@ -26,6 +26,7 @@ from mm_assets.recipe import Recipe, make_recipe
 from mm_assets.recipe.built_ins import CaptionOptions
 from mm_assets.recipe.folders import why_unwritable
 from mm_assets.recipe.model import Task
+from mm_assets.recipe.variables import escaped
 from mm_assets.sources.guess import Guess, guess_source
 from mm_assets.sources.keys import Hashes, group_links, linked, media_names, naming, validation_ranks
 from mm_assets.sources.locator import Locator
@@ -256,19 +257,20 @@ def _text(recipe: Recipe, guess: Guess, found: Container[str]) -> str:
         f"# {guess.rows:,} rows, with the columns {_quoted(guess.columns)}.",
         "# Check the guesses below. `mm-assets plan` says what a build would do, and `mm-assets build` does it.",
         f"name: {_quoted(recipe.name)}",
-        f"model: {_quoted(recipe.model)}" if recipe.model else f"task: {recipe.task}",
+        f"model: {_quoted(escaped(recipe.model))}" if recipe.model else f"task: {recipe.task}",
         "source:",
-        f"  path: {_quoted(source.path)}",
+        f"  path: {_quoted(escaped(source.path))}",
     ]
     for key, (example, meaning) in _SOURCE_KEYS.items():
         if key in found:
-            lines.append(f"  {key}: {_quoted(getattr(source, key))}" + (f"   # {meaning}" if meaning else ""))
+            value = escaped(source.root or "") if key == "root" else getattr(source, key)
+            lines.append(f"  {key}: {_quoted(value)}" + (f"   # {meaning}" if meaning else ""))
         elif example:
             lines.append(f"  # {key}: {example}   # {meaning}")
     if source.caption == "caption" and recipe.has_captions and not any(row.texts for row in guess.examples):
         lines += ["# captions:", "#   template: a photo of my dog   # one caption for all rows"]
     lines += [
-        f"output: {_quoted(recipe.output)}",
+        f"output: {_quoted(escaped(recipe.output))}",
         f"samples_per_shard: {recipe.samples_per_shard}   # about 1 GB a shard, with the settings below",
         f"validation: {share}   # of the training rows; NeMo needs a `val` split",
         "max_rejected: 0.25   # above this share of faulty rows, nothing is published",
