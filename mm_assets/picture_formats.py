@@ -57,7 +57,7 @@ def picture_reader(kind: str) -> Callable[[BinaryIO, str], ImageFile.ImageFile]:
             JpegXLImagePlugin.DECODE_THREADS = 0
             return JpegXLImagePlugin.JXLImageFile
     except ImportError:
-        name, extra = "HEIC" if kind == "HEIF" else "JPEG XL", EXTENSIONS[kind]
-        detail = f"Reading {name} needs a plug-in; run `pip install 'mm-assets[{extra}]'`."
+        name, package = ("HEIC", "pillow-heif") if kind == "HEIF" else ("JPEG XL", "pillow-jxl-plugin")
+        detail = f"Reading {name} needs a plug-in; run `pip install {package}`."
         raise BadSample("unreadable", detail, lasting=False) from None
     return Image.OPEN[kind][0]

@@ -1,4 +1,4 @@
-# For fine-tuning FLUX. Needs `pip install 'mm-assets[diffusers]'` and a login to the hub, and wants a GPU.
+# For fine-tuning FLUX. Needs `pip install '.[diffusers]'` in the clone and a login to the hub, and wants a GPU.
 # Tested on a small pipeline of the same layout; not run on the real weights.
 name: flux
 model: black-forest-labs/FLUX.1-dev

@@ -1,4 +1,4 @@
-# For fine-tuning Wan 2.1 image to video. Needs `pip install 'mm-assets[diffusers]'`, and wants a GPU.
+# For fine-tuning Wan 2.1 image to video. Needs `pip install '.[diffusers]'` in the clone, and wants a GPU.
 # Tested on a small pipeline of the same layout; not run on the real weights.
 name: wan-i2v
 model: Wan-AI/Wan2.1-I2V-14B-480P-Diffusers

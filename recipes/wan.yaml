@@ -1,4 +1,5 @@
-# Latents and embeddings for fine-tuning Wan 2.1 T2V 1.3B. Needs `pip install 'mm-assets[diffusers]'`, and wants a GPU.
+# Latents and embeddings for fine-tuning Wan 2.1 T2V 1.3B.
+# Needs `pip install '.[diffusers]'` in the clone, and wants a GPU.
 # Tested against a local server and a small pipeline of the same layout; not run on the real weights.
 name: wan
 source:

@@ -72,3 +72,13 @@ assert not verify(path).problems and list(training.diffusion_loader(path))
     project = Project(tmp_path / "project", rows=2)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     subprocess.run([sys.executable, "-c", script, project.path], env=environment, check=True)
+
+
+def test_no_text_installs_the_project_by_name():
+    """It is on no index, where anyone could take the name."""
+    folders = ("docs", "recipes", "examples", "benchmarks", "mm_assets")
+    patterns = ("*.md", *(f"{folder}/**/*.{kind}" for folder in folders for kind in ("md", "py", "yaml", "html")))
+    by_name = re.compile(r"mm[-_]assets\[|\b(pipx?|uv|uv tool) (install|add) +(-\S+ +)*['\"]?mm[-_]assets(?![\w/-])")
+    files = [file for pattern in patterns for file in ROOT.glob(pattern)]
+    found = [str(file.relative_to(ROOT)) for file in files if by_name.search(file.read_text(encoding="utf-8"))]
+    assert ROOT / "README.md" in files and not found

@@ -23,7 +23,7 @@ def connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
-        raise UsageError("`compute.kind: ray` needs Ray. Run: pip install 'mm-assets[ray]'") from None
+        raise UsageError("`compute.kind: ray` needs Ray. Run: pip install ray") from None
     with _connecting:
         if not ray.is_initialized():
             _init(ray, (os.environ.get("RAY_ADDRESS") or address) if address == "auto" else address)

@@ -21,7 +21,7 @@ class BuiltInModel(ColumnModel):
         arguments, details, memo = column.built_in_options.arguments(), {"use": column.use}, {}
         with self._named_in_errors():
             if built_in.needs_module and not importlib.util.find_spec(built_in.needs_module):
-                raise RecipeError("It needs OpenCV: run `pip install 'mm-assets[footage]'`.")
+                raise RecipeError("It needs OpenCV: run `pip install opencv-python-headless`.")
             version: dict[str, Any] = {}
             if repository := self._repository(previous):
                 version, memo = repository.version(_files(repository)), {"model": repository.memo}

@@ -170,7 +170,7 @@ def find_autoencoder(repository: Repository, subfolder: str | None) -> Part:
             f"one of {', '.join(ARCHITECTURES)}; or wrap this one in a factory (module:function)."
         )
     if importlib.util.find_spec("diffusers") is None:
-        raise RecipeError(f"{repository.name} needs diffusers. Run: pip install 'mm-assets[diffusers]'")
+        raise RecipeError(f"{repository.name} needs diffusers. Run: pip install diffusers accelerate")
     names = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
     files = (posixpath.join(subfolder, "config.json"), *_weights(repository, subfolder, names, lambda name: True))
     return Part(repository, subfolder, config, files)

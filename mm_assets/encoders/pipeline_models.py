@@ -136,7 +136,9 @@ class PromptModel:
     def _find(self, previous: Identity | None) -> tuple[Identity, dict[str, Part]]:
         pipeline, family = self.pipeline, self.pipeline.family
         if not all(map(importlib.util.find_spec, ("diffusers", *family.needs))):
-            raise RecipeError(f"{family.name} needs more packages. Run: pip install 'mm-assets[diffusers]'")
+            raise RecipeError(
+                f"{family.name} needs more packages. Run: pip install diffusers accelerate beautifulsoup4"
+            )
         inputs = {
             "family": family.name,
             "max_tokens": self.settings.max_tokens,

@@ -63,7 +63,7 @@ def check_settings(settings: Media, grid: Grid) -> None:
 
 def require_decord() -> None:
     if find_spec("decord") is None:
-        raise RecipeError("the decoder `decord` is not installed; run `pip install 'mm-assets[decord]'` or use `pyav`")
+        raise RecipeError("the decoder `decord` is not installed; run `pip install decord` or use `pyav`")
 
 
 def check_pixels(size: Size, limits: Limits, what: str = "It is") -> None:

@@ -12,7 +12,7 @@ from mm_assets.errors import BadSample, BuildError, MMAssetsError, RecipeError
 from mm_assets.sources.hub import make_patient
 from mm_assets.urls import public_url, without_secrets
 
-_INSTALL = {"s3": "'mm-assets[s3]'", "s3a": "'mm-assets[s3]'", "gs": "gcsfs", "gcs": "gcsfs"}
+_INSTALL = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _INSTALL |= dict.fromkeys(("az", "abfs", "abfss"), "adlfs")
 _VERSION_FIELDS = (
     "ETag",

@@ -79,7 +79,7 @@ _SHOTS = """\
 """
 _CURATION = f"""\
 columns:
-  motion: motion       # needs: pip install 'mm-assets[footage]'
+  motion: motion       # needs: pip install opencv-python-headless
   sharpness: sharpness
   brightness: brightness
   borders: borders

@@ -98,7 +98,7 @@ class Connection:
         try:
             fsspec.get_filesystem_class(self.protocol)
         except ImportError as error:
-            advice = "Run: pip install 'mm-assets[s3]'" if self.is_s3 else str(error)
+            advice = "Run: pip install s3fs" if self.is_s3 else str(error)
             raise UsageError(f"{self.root} needs a package that is not installed. {advice}") from None
         except ValueError:
             raise UsageError(

@@ -28,7 +28,7 @@ try:
     from megatron.energon import Cooker, SkipSample, TaskEncoder, basic_sample_keys, stateless
     from megatron.energon.errors import FatalSampleError
 except ImportError as error:
-    raise ImportError("The task encoder needs Megatron-Energon: pip install 'mm-assets[energon]'") from error
+    raise ImportError("The task encoder needs Megatron-Energon: pip install megatron-energon") from error
 
 # Energon's `Sample` class has other fields in each version, while every version takes a dict.
 Sample = dict[str, Any]

@@ -16,7 +16,7 @@ from mm_assets.training.loader import Batch, Loader, whole_number
 try:
     from lightning.pytorch import LightningDataModule
 except ImportError as error:
-    raise ImportError("The data module needs Lightning: pip install 'mm-assets[lightning]'") from error
+    raise ImportError("The data module needs Lightning: pip install lightning") from error
 
 logger = logging.getLogger(__name__)
 

@@ -106,9 +106,11 @@ def test_what_the_plug_ins_would_show_wrongly_is_set_aside():
         assert (found.reason, found.lasting) == ("unreadable", True) and cause in found.detail
 
 
-@pytest.mark.parametrize(("encode", "module", "extra"), [(heic, "pillow_heif", "heic"), (jxl, "pillow_jxl", "jxl")])
-def test_without_its_plug_in_a_picture_names_the_extra_and_is_tried_again(encode, module, extra, monkeypatch):
+@pytest.mark.parametrize(
+    ("encode", "module", "package"), [(heic, "pillow_heif", "pillow-heif"), (jxl, "pillow_jxl", "pillow-jxl-plugin")]
+)
+def test_without_its_plug_in_a_picture_names_the_package_and_is_tried_again(encode, module, package, monkeypatch):
     data = encode(photo(64, 64))
     monkeypatch.setitem(sys.modules, module, None)
     found = fault(data)
-    assert f"pip install 'mm-assets[{extra}]'" in found.detail and not found.lasting
+    assert f"pip install {package}`" in found.detail and not found.lasting

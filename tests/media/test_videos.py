@@ -354,7 +354,7 @@ def test_a_video_above_the_pixel_limit_is_too_large(coloured):
 def test_without_decord_the_error_says_how_to_get_it(coloured, monkeypatch):
     monkeypatch.setitem(sys.modules, "decord", None)
     for call in (lambda: check_settings(Media(decoder="decord"), Grid()), lambda: results(coloured, decoder="decord")):
-        with pytest.raises(RecipeError, match=r"mm-assets\[decord\]"):
+        with pytest.raises(RecipeError, match="pip install decord"):
             call()
 
 

@@ -66,7 +66,7 @@ def test_a_picture_that_was_refused_for_good_is_packed_after_a_retry_and_its_ext
             earlier_release.setattr("mm_assets.media.opening.Video", Mock(side_effect=BadSample("unreadable", "No.")))
             assert details_of(project.build()) == ["No."]
         patch.setitem(sys.modules, "pillow_heif", None)
-        assert "mm-assets[heic]" in details_of(project.build(retry=True))[0]
+        assert "pip install pillow-heif" in details_of(project.build(retry=True))[0]
     result = project.build()
     assert (result.rejected, result.media_encoded) == (0, 1)
 

@@ -141,7 +141,7 @@ def test_a_missing_s3fs_says_what_to_install(s3, monkeypatch):
 
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "7")
     monkeypatch.setattr(fsspec, "get_filesystem_class", not_installed)
-    with pytest.raises(UsageError, match=r"mm-assets\[s3\]"):
+    with pytest.raises(UsageError, match="pip install s3fs"):
         open_storage(s3).current()
 
 
