@@ -18,9 +18,8 @@ _BY_TASK = {
     """,
     "clip": "jpg txt images",
     "control": "jpg txt png images hint",
-    "conversation": """
-        messages tools inputs tokens labels attention_mask loss_mask position_ids num_media_tiles packed_seq_params
-    """,
+    # Recipes may have columns named `tools` and `inputs`, so what adds those fields refuses a tensor of that name.
+    "conversation": "messages tokens labels attention_mask loss_mask position_ids num_media_tiles packed_seq_params",
 }
 _WITH_HINT = {"diffusion": "hint_latents hint_digest"}
 

@@ -14,6 +14,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from mm_assets.errors import BadSample
 from mm_assets.sources.cells import as_media, plain
 from mm_assets.sources.lookups import folded
 from mm_assets.sources.suffixes import names_media
@@ -40,6 +41,7 @@ __all__ = [
     "PLACEHOLDER",
     "TURN_COLUMNS",
     "holds_conversations",
+    "is_part_of_conversation",
     "names_turns",
     "parse_conversation",
     "split_at_placeholders",
@@ -75,6 +77,16 @@ def holds_conversations(sample: Mapping[str, Sequence[Any]]) -> bool:
         or any(map(is_exchanges, columns.get("texts", ())))
         or ("caption" not in columns and any(all(map(is_said, form)) for form in (("instruction", "output"), *_PAIRS)))
     )
+
+
+def is_part_of_conversation(column: str, cell: Any) -> bool:
+    """Whether `parse_conversation` takes this cell, of a column with this folded name, for media or for tools."""
+    try:
+        if column in MEDIA_COLUMNS:
+            return bool(_cells({column: cell}, column))
+        return column == "tools" and bool(read_tools(cell, called=False))
+    except BadSample:
+        return True
 
 
 def with_members(record: dict[str, Any], pictures: Mapping[str, bytes], videos: Mapping[str, bytes]) -> dict[str, Any]:

@@ -16,7 +16,13 @@ from mm_assets.recipe.model import Recipe, Source
 from mm_assets.sources.cells import as_captions, as_key, as_media, as_span, plain
 from mm_assets.sources.chunks import NAME_COLUMN, TABLE_COLUMN, Chunk, Request
 from mm_assets.sources.columns import with_decimal_point
-from mm_assets.sources.conversations import MEDIA_COLUMNS, TURN_COLUMNS, names_turns, parse_conversation
+from mm_assets.sources.conversations import (
+    MEDIA_COLUMNS,
+    TURN_COLUMNS,
+    is_part_of_conversation,
+    names_turns,
+    parse_conversation,
+)
 from mm_assets.sources.exploding import exploded
 from mm_assets.sources.files import file_signature
 from mm_assets.sources.formats import find_contents, read_chunks
@@ -273,6 +279,13 @@ def _fill_conversations(rows: list[SourceRow], chunk: Chunk, recipe: Recipe, jso
     if name := _conversation_media(recipe):
         columns.pop("images", None)
         columns["images" if folded(name) == "images" else "image"] = chunk.column(name)
+    for made in recipe.columns:
+        # The source's cells would stand in for the column's values.
+        if any(is_part_of_conversation(folded(made), cell) for cell in columns.get(folded(made), ())):
+            raise RecipeError(
+                f"The column `{made}` has the name of a column of the source that is part of the conversations. "
+                "Give it another under `columns`."
+            )
     for number, row in enumerate(rows):
         record = {name: cells[number] for name, cells in columns.items() if cells[number] is not None}
         try:

@@ -15,7 +15,7 @@ from mm_assets.recipe import Recipe
 from mm_assets.recipe.built_ins import HASH
 from mm_assets.recipe.columns import Column, depending_on, in_order
 from mm_assets.shards.names import origin_of, taken_names
-from mm_assets.sources.conversations import MEDIA_COLUMNS, TURN_COLUMNS
+from mm_assets.sources.conversations import MEDIA_KINDS, TURN_COLUMNS
 from mm_assets.sources.lookups import folded
 from mm_assets.stages.captions import Captions
 from mm_assets.stages.column import MadeColumn
@@ -118,7 +118,7 @@ def _require_free_names(recipe: Recipe, stages: Sequence[Stage]) -> None:
     for key in ("media", "key", "hint", "start", "end"):
         taken[folded(getattr(source, key) or "")] = f"the column of source.{key}"
     if not recipe.has_captions:
-        taken |= dict.fromkeys((*TURN_COLUMNS, *MEDIA_COLUMNS, "system"), "a column of the conversations")
+        taken |= dict.fromkeys((*TURN_COLUMNS, *MEDIA_KINDS, "system"), "a column of the conversations")
     if "hint_digest" in source.keep and "hint_digest" in taken:
         raise RecipeError("source.keep names `hint_digest`, which is a field of the samples. Rename that column.")
     for name in recipe.columns:

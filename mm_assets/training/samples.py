@@ -111,11 +111,17 @@ class Samples:
             files.pop(MORE_TENSORS, None)
         try:
             sample = decode_sample(key, files)
-            return sample | tensors | (message_fields(sample["json"], files) if self.task == "conversation" else {})
+            fields = message_fields(sample["json"], files) if self.task == "conversation" else {}
         except MemoryError:
             raise
         except Exception as error:
             raise self._undecodable(item, error) from error
+        if shared := fields.keys() & tensors.keys():
+            raise UsageError(
+                f"The sample {key!r} of {self.path} has its own `{min(shared)}`, and an array column of that name. "
+                "Rename the column in the recipe and build again, or read the sample with `files`."
+            )
+        return sample | tensors | fields
 
     def decode_tensors(self, i: SupportsIndex, files: Mapping[str, bytes]) -> dict[str, torch.Tensor]:
         """A sample's `more_tensors`, from its `files`."""

@@ -60,6 +60,14 @@ class ProcessorBatches:
     multiple: int
     has_warned: bool = False
 
+    def __post_init__(self) -> None:
+        for source in (dataset.source for dataset in self.datasets):
+            if "inputs" in source.tensors:
+                raise UsageError(
+                    f"{source.path} has an array column `inputs`, which is where a batch holds the processor's fields. "
+                    "Rename the column in the recipe and build again."
+                )
+
     def __call__(self, rows: Rows) -> Batch:
         stored = [self.datasets[draw.source].read(draw.sample) for (draw,) in rows]
         paths = [self.datasets[draw.source].source.path for (draw,) in rows]
