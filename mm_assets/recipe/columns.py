@@ -16,21 +16,41 @@ ColumnName = Annotated[str, matching(r"[A-Za-z][A-Za-z0-9_]{0,63}", "a letter, t
 
 
 class Column(Section):
-    """Each column's name has these keys under it. `name: mine:score` is short for `use`. See [columns](columns.md)."""
+    """Under each new [column](columns.md)'s name. `score: mine:rate` is short for `score: {use: mine:rate}`."""
 
     use: Text = Field(
         description="A [built-in](footage.md#built-in-columns)'s name; or `module:name` of a function, or of a class "
         "that is made once in each worker and then called."
     )
-    options: dict[str, JsonValue] = Field({}, description="Keyword arguments of the class, or of the function.")
-    needs: Names = Field((), description="Columns that it reads: the source's, or made ones.")
-    frames: Natural = Field(1, description="At most so many, evenly spaced over the clip. With 0 nothing is decoded.")
-    short_side: Count = Field(224, description="Frames are shrunk to this, and never enlarged.")
-    revision: Text | None = Field(
-        None, description="Any text: change it to compute the column again. For a built-in, that of its hub model."
+    options: dict[str, JsonValue] = Field(
+        {}, description="Keyword arguments for the built-in, the class or the function."
     )
-    batch_size: Literal["auto"] | Count = Field("auto", description="Items in a call. `auto` is 16 for your own code.")
-    store: bool = Field(True, description="`false` keeps the value out of the shards.")
+    needs: Names = Field(
+        (), description="Other columns whose values the code is given: the source's, or those under `columns`."
+    )
+    frames: Natural = Field(
+        1,
+        description="Most frames that the code is given, evenly spaced over the clip. With 0 nothing is decoded. A "
+        "built-in has its own default.",
+    )
+    short_side: Count = Field(
+        224,
+        description="The frames' shorter side is shrunk to this many pixels, and never enlarged. A built-in has its "
+        "own default.",
+    )
+    revision: Text | None = Field(
+        None,
+        description="Any text: change it to compute the column again. For a built-in with a hub model, that model's "
+        "branch, tag or commit.",
+    )
+    batch_size: Literal["auto"] | Count = Field(
+        "auto", description="Rows in each call of the code. `auto` is 16 for your own code."
+    )
+    store: bool = Field(
+        True,
+        description="With `false` the value serves filters, captions and other columns, and is not written to the "
+        "samples.",
+    )
 
     @model_validator(mode="before")
     @classmethod

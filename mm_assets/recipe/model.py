@@ -56,38 +56,62 @@ class Source(Section):
     root: Text | None = Field(
         None, description="Folder, URL or tar that media paths are relative to. By default the table's folder."
     )
-    media: Text = Field("media", description="Column of paths, URLs, bytes, or Hugging Face `{bytes, path}` structs.")
+    media: Text = Field(
+        "media",
+        description="Column with each row's picture or video: a path, a URL, bytes, or a Hugging Face `{bytes, path}` "
+        "struct.",
+    )
     caption: Text | Annotated[Names, Field(min_length=1)] = Field(
         "caption", description="Caption column, or several. A cell may hold a list of captions."
     )
-    key: Text | None = Field(None, description="Column that names each row. By default the media's path.")
-    keep: Names = Field((), description="Columns copied into each sample's JSON and into the index.")
+    key: Text | None = Field(
+        None, description="Column with a unique name for each row. By default the media's path is the name."
+    )
+    keep: Names = Field((), description="Columns copied into each sample's JSON and into `index.parquet`.")
     hint: Text | None = Field(
-        None, description="A second media column: the hint of `control`, or what `diffusion` stores as `hint_latents`."
+        None,
+        description="A second media column, with a picture to condition on, such as a depth map. `task: control` needs "
+        "it, and `diffusion` stores it encoded, as `hint_latents`.",
     )
     start: Text | None = Field(None, description="Column with the clip's start in its file: seconds or `HH:MM:SS.mmm`.")
     end: Text | None = Field(None, description="Column with the clip's end in its file.")
     split: Text | None = Field(
-        None, description="Column with each row's [split](sources.md#splits), or `paths` for folder and file names."
+        None,
+        description="Column with each row's [split](sources.md#splits), such as `train` or `val`. The word `paths` "
+        "takes the split from folder and file names instead.",
     )
     group: Text | None = Field(
-        None, description="Column whose equal values stay in one split, or `media` for the rows of one file."
+        None,
+        description="Column whose rows with equal values stay in one split. The word `media` keeps together the rows "
+        "that name one file.",
     )
     header: Names = Field((), description="The names of the columns of a CSV or TSV table that has no header.")
-    explode: Names = Field((), description="Columns of equally long lists: each item makes a row.")
-    ignore: Names = Field((), description="Columns of media that are left out on purpose, with no warning.")
+    explode: Names = Field(
+        (), description="Columns whose cells are lists of equal length. A row becomes one row for each item."
+    )
+    ignore: Names = Field(
+        (), description="Columns of media that you leave out on purpose. Any other unused one gets a warning."
+    )
     transform: Text | None = Field(
-        None, description="`module:function`, DataFrame to DataFrame, applied to each chunk that is read."
+        None,
+        description="Your `module:function` that takes and returns a pandas DataFrame. It is called on each chunk of "
+        "the table.",
     )
     asset: AssetKey | None = Field(
         None,
         description="The Dagster asset that makes the table: `[a, b]` or `a/b`. Its materialization starts a rebuild.",
     )
-    immutable: bool = Field(False, description="Media files never change, so known ones are not looked at again.")
-    limit: Count | None = Field(None, description="Read only the first so many rows, as `build --limit` does.")
+    immutable: bool = Field(
+        False,
+        description="`true` declares that media files never change, so a rebuild does not check those that it knows.",
+    )
+    limit: Count | None = Field(
+        None, description="Read only this many rows, from the start. `build --limit` does that in a separate output."
+    )
     encoding: Text | None = Field(
         None,
-        description="Of text tables and caption files, such as `utf-8`. By default [guessed](sources.md#encodings).",
+        description="Character encoding of text tables and caption files, such as `utf-8`. By default "
+        "[guessed](sources.md#encodings).",
     )
     delimiter: Text | None = Field(None, description="Delimiter of a CSV table, where it cannot be detected.")
 
@@ -112,7 +136,8 @@ class Source(Section):
 class Buckets(Section):
     pixels: Annotated[Count, Field(ge=256)] = Field(description="Most pixels in a frame, such as 262144 for 512×512.")
     aspect_ratios: Annotated[tuple[Ratio, ...], Field(min_length=1)] = Field(
-        (9 / 16, 3 / 4, 1.0, 4 / 3, 16 / 9), description="Width over height, as numbers or as `16:9`."
+        (9 / 16, 3 / 4, 1.0, 4 / 3, 16 / 9),
+        description="One bucket for each: width over height, as a number or as `16:9`.",
     )
 
 
@@ -124,7 +149,9 @@ class Scenes(Section):
     )
     trim: Annotated[Number, Field(ge=0)] = Field(0, description="Seconds to take from each end of a shot.")
     threshold: Annotated[Number, Field(gt=1)] = Field(
-        3, description="A cut changes so many times as much as the frames around it do. Lower finds more cuts."
+        3,
+        description="A cut is a frame that changes this many times as much as the frames around it do. Lower finds "
+        "more cuts.",
     )
 
 
@@ -135,27 +162,37 @@ def _switched(value: object) -> object:
 class Media(Section):
     """[Pictures and videos](media.md) has the rules, with examples."""
 
-    short_side: Side = Field(512, description="The aspect ratio is kept; centre-cropped to the encoder's grid.")
-    image_short_side: Side | None = Field(None, description="Another size for still pictures.")
+    short_side: Side = Field(
+        512,
+        description="Pixels of the shorter side after resizing, which keeps the aspect ratio. For `diffusion`, the "
+        "sides are then centre-cropped to multiples that the encoder takes.",
+    )
+    image_short_side: Side | None = Field(
+        None, description="The shorter side for still pictures, in place of `short_side`, `size` and `buckets`."
+    )
     size: tuple[Side, Side] | None = Field(None, description="One exact width and height, in place of `short_side`.")
-    buckets: Buckets | None = Field(None, description="A few shapes of equal area, in place of `short_side`.")
-    upscale: bool = Field(True, description="`false` keeps small pictures small.")
+    buckets: Buckets | None = Field(
+        None, description="Resize and crop to the nearest of a few shapes of equal area, in place of `short_side`."
+    )
+    upscale: bool = Field(True, description="Whether media below the wanted size is enlarged.")
     frames: Count | Lengths = Field(
         33,
-        description="At most; a shorter clip gets the longest length that the encoder takes. "
-        "With a list, such as `[33, 81]`, a clip gets the longest of these that it fills.",
+        description="Most frames in a clip. A shorter clip gets the longest length that the encoder takes. With a "
+        "list, such as `[33, 81]`, a clip gets the longest of these that it fills.",
     )
-    min_frames: Count = Field(1, description="A shorter clip is `too_short`.")
+    min_frames: Count = Field(1, description="A clip with fewer frames is set aside as `too_short`.")
     fps: Ratio | None = Field(
         None, description="Frame rate to sample at, such as 24 or `30000/1001`. A clip at or below it keeps its own."
     )
     clips: Annotated[bool | Count, BeforeValidator(whole)] = Field(
-        False, description="`true` cuts each video into consecutive windows of `frames`; a number keeps that many."
+        False,
+        description="`true` cuts each video into consecutive clips of `frames` frames, each a sample. A number keeps "
+        "at most that many. With `false` a video gives one clip.",
     )
     scenes: Annotated[Scenes | None, BeforeValidator(_switched)] = Field(
         None, description="`true` makes each shot of a video a clip, with its own columns and caption."
     )
-    decoder: Literal["pyav", "decord"] = Field("pyav", description="What decodes video.")
+    decoder: Literal["pyav", "decord"] = Field("pyav", description="The library that decodes video.")
     quality: Annotated[Count, Field(le=100)] = Field(95, description="JPEG quality of the `clip` and `control` tasks.")
 
     @property
@@ -181,14 +218,14 @@ class Captions(Section):
 
     clean: Literal["safe", "wan", "none"] = Field(
         "safe",
-        description="`safe`: Unicode normal form, control characters, white space. "
-        "`wan`: what Wan's pipeline does to a prompt. `none`: as typed.",
+        description="`safe` normalizes Unicode, removes control characters and collapses white space. `wan` cleans as "
+        "Wan's pipeline does. `none` keeps the text as it is.",
     )
     prefix: str = Field("", description="Text put before each caption.")
     template: Text | None = Field(
         None,
-        description="Such as `{caption}, by {artist}`: names in braces are the caption and the row's columns. "
-        "Without `{caption}`, the source needs none.",
+        description="Builds each caption, such as `{caption}, by {artist}`, where `artist` is a column. Without "
+        "`{caption}`, the source needs no caption column.",
     )
 
     @property
@@ -215,41 +252,55 @@ class Captions(Section):
 
 
 class Filters(Section):
-    """A row that a filter drops is `filtered`, and does not count towards `max_rejected`."""
+    """A dropped row is listed in `rejects.parquet` as `filtered`, and does not count towards `max_rejected`."""
 
-    min_side: Count | None = Field(None, description="Least width and height of the source, in pixels.")
+    min_side: Count | None = Field(
+        None, description="Least width and height of the original picture or video, in pixels."
+    )
     aspect_ratio: Range | None = Field(
         None, description="`[least, most]` width over height. `null` leaves an end open."
     )
     duration: Range | None = Field(None, description="`[least, most]` seconds of a video. Pictures pass.")
     caption_length: Range | None = Field(None, description="`[least, most]` characters of the cleaned caption.")
     columns: dict[str, Range] = Field(
-        {}, description="`[least, most]` by column, the source's or a made one. A row without a number is left out."
+        {},
+        description="`[least, most]` for a column of the source or of `columns`, such as `score: [5, null]`. A row "
+        "with no number there is left out.",
     )
 
 
 class Similar(Section):
-    """In place of `exact` or `near`. See [raw footage](footage.md#duplicates)."""
+    """Finds copies by vectors, in place of `exact` or `near`. See [raw footage](footage.md#duplicates)."""
 
-    column: Text = Field(description="A made column of vectors, such as the built-in `embedding`.")
-    cosine: Annotated[Share, Field(gt=0)] = Field(0.98, description="Rows at least this alike are copies.")
+    column: Text = Field(
+        description="A name under `columns` whose values are vectors, such as those of the built-in `embedding`."
+    )
+    cosine: Annotated[Share, Field(gt=0)] = Field(
+        0.98, description="Rows whose vectors have at least this cosine similarity are copies."
+    )
 
 
 class Limits(Section):
-    pixels: Count = Field(250_000_000, description="Pixels in a picture or frame. Above it: `too_large`.")
-    download_bytes: Count = Field(2 * 1024**3, description="Size of one download. Above it: `download`.")
+    """A row above a limit is set aside: it is listed in `rejects.parquet` with a reason, and the build goes on."""
+
+    pixels: Count = Field(250_000_000, description="Most pixels in a picture or frame. The reason is `too_large`.")
+    download_bytes: Count = Field(2 * 1024**3, description="Most bytes in one download. The reason is `download`.")
     download_seconds: Positive = Field(
-        600, description="Time for one download, retries included, and without the wait for its host's pace."
+        600, description="Most time for one download, with its retries. Waiting for a host's rate limit does not count."
     )
-    caption_characters: Count = Field(100_000, description="Length of a caption. Above it: `too_large`.")
-    decode_seconds: Positive = Field(120, description="Time to decode one picture or clip. Above it: `unreadable`.")
+    caption_characters: Count = Field(100_000, description="Most characters in a caption. The reason is `too_large`.")
+    decode_seconds: Positive = Field(
+        120, description="Most time to decode one picture or clip. The reason is `unreadable`."
+    )
 
 
 class Downloads(Section):
     """[Sources](sources.md) has how media is fetched."""
 
     keep: bool = Field(
-        True, description="`false` lets the originals go once a version is published. New settings fetch them again."
+        True,
+        description="`false` deletes the downloaded files once a version is published. A change that needs them "
+        "fetches them again.",
     )
     skip_noai: bool = Field(
         False, description="Leave out media whose server opts out of AI training with an `X-Robots-Tag` header."
@@ -261,11 +312,18 @@ class Downloads(Section):
 
 class EncoderSettings(Section):
     model: Text
-    revision: Text | None = Field(None, description="Hub branch, tag or commit. By default the first build's commit.")
+    revision: Text | None = Field(
+        None,
+        description="Hub branch, tag or commit. By default the model stays at the commit that the first build used.",
+    )
     subfolder: Text | None = Field(None, description="Folder of the model within its repository.")
-    precision: Precision = Field("auto", description="What the model computes in.")
+    precision: Precision = Field(
+        "auto", description="The float type that the model computes in. `auto` chooses by the model and the device."
+    )
     device: Device = Field("auto", description="`auto` is CUDA when it is there; or `cpu`, `cuda`, `cuda:1`, `mps`.")
-    batch_size: Literal["auto"] | Count = Field("auto", description="Samples in a batch.")
+    batch_size: Literal["auto"] | Count = Field(
+        "auto", description="Samples encoded at once. On a GPU, `auto` follows the free memory."
+    )
 
 
 class TextEncoderSettings(EncoderSettings):
@@ -273,27 +331,36 @@ class TextEncoderSettings(EncoderSettings):
 
     model: Text = Field("google-t5/t5-small", description="Hub name or folder of a T5, Flan-T5 or UMT5.")
     tokenizer: Text | None = Field(None, description="Hub name or folder of the tokenizer, if not the model's.")
-    max_tokens: Annotated[Count, Field(ge=2)] = Field(512, description="A longer caption is cut, its end token kept.")
+    max_tokens: Annotated[Count, Field(ge=2)] = Field(
+        512, description="Most tokens in a caption. A longer one is cut, and keeps its end token."
+    )
 
 
 class VideoEncoderSettings(EncoderSettings):
-    """Only for `task: diffusion`. It encodes pictures too. See [encoders](encoders.md)."""
+    """Only for `task: diffusion`. Pictures go through this encoder too. See [encoders](encoders.md)."""
 
     model: Text = Field(
         "dct",
-        description="`dct`; hub name or folder of a Cosmos `encoder.jit` or a diffusers VAE; or `module:factory`.",
+        description="Hub name or folder of a diffusers VAE or a Cosmos `encoder.jit`; your own `module:factory`; or "
+        "`dct`, a stand-in that needs no weights.",
     )
-    normalize: Literal["auto"] | bool = Field("auto", description="Store latents scaled by the model's own statistics.")
+    normalize: Literal["auto"] | bool = Field(
+        "auto",
+        description="Whether latents are stored scaled by the model's own statistics. `auto` goes [by the "
+        "model](encoders.md#video).",
+    )
     tiling: bool = Field(
-        True, description="`false` fails on a clip that does not fit in memory, in place of tiling it."
+        True,
+        description="Whether a clip that does not fit in memory is encoded in tiles. With `false` the build fails.",
     )
     log_variance: bool = Field(
-        False, description="Store the posterior's log-variance too, so that the loader draws a new latent each epoch."
+        False,
+        description="Store the VAE's log-variance beside the mean, so that the loader samples a new latent each epoch.",
     )
 
 
 class Schedule(Section):
-    """It needs Dagster's daemon. See [Dagster](dagster.md)."""
+    """A schedule runs only while Dagster's daemon does. See [Dagster](dagster.md)."""
 
     cron: Text = Field(description="When to rebuild, such as `0 3 * * *`.")
     timezone: Text = Field("UTC", description="IANA name, such as `Europe/Paris`.")
@@ -315,23 +382,34 @@ class Schedule(Section):
 
 
 class Retention(Section):
-    """A pinned version always stays. See [versions](versions.md)."""
+    """A build that changes the dataset publishes a new [version](versions.md). A pinned one always stays."""
 
-    versions: Count = Field(3, description="This many of the latest versions stay.")
-    days: Annotated[Number, Field(ge=0)] = Field(14, description="So does any that was superseded under this long ago.")
+    versions: Count = Field(3, description="This many of the latest versions are kept.")
+    days: Annotated[Number, Field(ge=0)] = Field(
+        14, description="An older version is kept until this many days after the next one replaced it."
+    )
 
 
 class Compute(Section):
     """See [deployment](deployment.md)."""
 
-    kind: Literal["local", "ray"] = Field("local", description="Where the stages run.")
-    devices: Names = Field(
-        (), description="`local`: one worker for each, such as `[cuda:0, cuda:1]`. By default each visible GPU."
+    kind: Literal["local", "ray"] = Field(
+        "local", description="`local` builds on this machine, and `ray` on a Ray cluster."
     )
-    address: Text = Field("auto", description="`ray`: the cluster's address.")
-    workers: Count | None = Field(None, description="`ray`: workers for each stage. By default as many as fit.")
+    devices: Names = Field(
+        (),
+        description="For `local`: the devices, such as `[cuda:0, cuda:1]`. Each gets a worker. By default every "
+        "visible GPU.",
+    )
+    address: Text = Field(
+        "auto",
+        description="For `ray`: the cluster's `HOST:PORT`. `auto` takes `RAY_ADDRESS`, or else finds a running "
+        "cluster.",
+    )
+    workers: Count | None = Field(None, description="For `ray`: workers for each stage. By default as many as fit.")
     gpus_per_worker: Annotated[Number, Field(ge=0)] | None = Field(
-        None, description="`ray`: the GPU share of an encoding worker. By default 1, or 0 on a cluster with none."
+        None,
+        description="For `ray`: GPUs for an encoding worker, such as 0.5. By default 1, or 0 on a cluster with none.",
     )
     cpus_per_worker: Count | None = Field(None, description="Cores of a worker, for its threads and its decoders.")
 
@@ -339,44 +417,68 @@ class Compute(Section):
 class Recipe(Section):
     """A dataset's recipe. Paths are held as typed, with their variables expanded; `resolve` makes them absolute."""
 
-    name: Name = Field(description="Prefix of the asset keys: letters, digits, `_` and `-`.")
-    task: Task = Field("diffusion", description="What kind of samples to build.")
+    name: Name = Field(
+        description="The dataset's name, which prefixes its Dagster assets: letters, digits, `_` and `-`."
+    )
+    task: Task = Field(
+        "diffusion",
+        description="What a sample holds. `diffusion`: a latent and text embeddings. `clip`: a picture and its "
+        "caption. `control`: those and a hint picture. `conversation`: turns and their media.",
+    )
     model: Text | None = Field(
         None,
-        description="Hub name or folder of a diffusers pipeline. It sets the encoders, the cleaning of captions and "
-        "the conditions: see [models](models.md).",
+        description="Hub name or folder of the diffusers pipeline that you will train. It chooses the encoders, the "
+        "cleaning of captions and any conditioning tensors: see [models](models.md).",
     )
     revision: Text | None = Field(
-        None, description="Hub branch, tag or commit of `model`. By default the first build's commit."
+        None,
+        description="Hub branch, tag or commit of `model`. By default it stays at the commit that the first build "
+        "used.",
     )
     source: Source = Field(description="Where the rows are, and what their columns hold.")
-    output: Text = Field(description="Folder or URL of the dataset.")
-    samples_per_shard: Count = Field(1000, description="Rows planned for each shard.")
+    output: Text = Field(description="Folder or URL that the dataset is written to.")
+    samples_per_shard: Count = Field(
+        1000, description="Rows for each shard, which is one tar file. A row may give no sample, or several clips."
+    )
     validation: Share = Field(
         0.0,
-        description="Share of the training rows, from 0 to 1, that a hash of the key or group moves to `val`.",
+        description="Share of the training rows, from 0 to 1, that go to the `val` split. A hash of each row's key or "
+        "group picks them.",
     )
-    max_rejected: Share = Field(0.25, description="Above this share of faulty rows, nothing is published.")
+    max_rejected: Share = Field(
+        0.25,
+        description="If more than this share of the rows are faulty, such as missing or unreadable, nothing is "
+        "published.",
+    )
     max_removed: Share | None = Field(
-        None, description="Above this share of the current version's rows gone, nothing is published."
+        None, description="If a rebuild would lose more than this share of the published rows, nothing is published."
     )
     exclude: Text | None = Field(None, description="A text file with the keys of rows to leave out, one to a line.")
-    reuse: Names = Field((), description="Other outputs, as folders or URLs, to take results from. They are only read.")
+    reuse: Names = Field(
+        (),
+        description="Outputs of other recipes, as folders or URLs. What they have computed already is copied from "
+        "them. They are only read.",
+    )
     layout: Layout = Field("nemo", description="How a `diffusion` sample is stored: see the [format](format.md).")
     watch: bool = Field(False, description="Rebuild when the source changes, while Dagster's daemon runs.")
     schedule: Schedule | None = Field(None, description="Rebuild at set times.")
     media: Media = Field(Media(), description="Size, frames and rate.")
     captions: Captions = Field(Captions(), description="Cleaning, prefix and template.")
-    columns: dict[ColumnName, Column] = Field({}, description="Values that are made for each row, by name.")
+    columns: dict[ColumnName, Column] = Field(
+        {}, description="New columns, such as scores or captions, that a built-in or your code makes for each row."
+    )
     filters: Filters = Field(Filters(), description="Rows to leave out, before any encoding.")
     duplicates: Annotated[Literal["exact", "near"] | Similar | None, BeforeValidator(lambda value: value or None)] = (
         Field(
             None,
-            description="Leave out copies: `exact` by the files' bytes, `near` by a perceptual hash, or by a cosine.",
+            description="Leave out copies: `exact` compares the files' bytes, `near` a perceptual hash, and the "
+            "section a column of vectors.",
         )
     )
-    text_encoder: TextEncoderSettings = Field(TextEncoderSettings(), description="What embeds the captions.")
-    video_encoder: VideoEncoderSettings = Field(VideoEncoderSettings(), description="What makes the latents.")
+    text_encoder: TextEncoderSettings = Field(TextEncoderSettings(), description="The model that embeds the captions.")
+    video_encoder: VideoEncoderSettings = Field(
+        VideoEncoderSettings(), description="The model that turns pictures and clips into latents."
+    )
     retention: Retention = Field(Retention(), description="Which old versions stay.")
     limits: Limits = Field(Limits(), description="What one row may cost before it is set aside.")
     downloads: Downloads = Field(Downloads(), description="How media is fetched, and whether it stays.")
