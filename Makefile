@@ -40,3 +40,27 @@ bench: .venv/tests.done
 	$(PIP) --upgrade --no-deps --no-compile --ignore-requires-python --target .venv/oracles/trainers -r tests/trainer_oracles.txt
 	$(PIP) --upgrade --no-deps --no-compile --target .venv/numpy1 'numpy<2'
 	touch $@
+
+# The oldest versions that pyproject.toml allows, in an environment of their own. torch keeps its pin in constraints.txt.
+# Energon is left out, since it needs newer packages than the product does, and `make test` runs its oldest version.
+FLOORS ?= .venv/floors
+FLOOR_TESTS ?= tests/recipe
+
+.PHONY: floors
+floors: $(FLOORS)/floors.txt
+	for task in diffusion clip control conversation; do \
+	    DAGSTER_HOME=$(FLOORS)/dagster $(FLOORS)/bin/mm-assets demo --task $$task $(FLOORS)/demo-$$task && \
+	    $(FLOORS)/bin/mm-assets verify $(FLOORS)/demo-$$task/out || exit; \
+	done
+	$(FLOORS)/bin/pytest $(FLOOR_TESTS)
+
+# torch goes in first and is then held to that very build, or a conflict would make pip fetch another.
+# moto's boto3 has to match botocore.
+$(FLOORS)/floors.txt: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/pip install --no-deps -c constraints.txt torch
+	grep -oE '"[a-z0-9-]+>=[0-9.]+' pyproject.toml | tr -d '"' | tr '>' = | grep -vE '^(torch|megatron-energon)=' > $@.new
+	$(FLOORS)/bin/pip install -e . -r $@.new $$($(FLOORS)/bin/pip freeze) \
+	    $$(sed -n 's/^botocore=/boto3=/p' $@.new) \
+	    pytest pytest-timeout hypothesis 'moto[s3]' flask flask-cors openpyxl scikit-image sk-video
+	mv $@.new $@
