@@ -1,5 +1,8 @@
+import gc
 import importlib
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,8 +12,23 @@ os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-# Test processes share the cores, so torch's idle threads must sleep instead of spinning.
+# Test processes share the cores, so each gets one thread. Where a test asks for more, idle ones must not spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+MEMORY = "/dev/shm"
+
+
+def has_room_in_memory():
+    """The tests write about 2 GB, and run some of what they write."""
+    if not os.access(MEMORY, os.W_OK):
+        return False
+    return shutil.disk_usage(MEMORY).free > 8 << 30 and not os.statvfs(MEMORY).f_flag & os.ST_NOEXEC
+
+
+# A small build makes and removes hundreds of files, which on a disk is a fifth of its time. TMPDIR chooses a disk.
+if "TMPDIR" not in os.environ and has_room_in_memory():
+    os.environ["TMPDIR"] = tempfile.tempdir = MEMORY
 
 HURRIED = str(Path(__file__).with_name("hurried"))
 # xdist's workers inherit the path, and so have run the module already.
@@ -24,6 +42,13 @@ FIRST = ("orchestration/test_daemon.py", "compute/test_cluster.py", "stages/test
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.path.as_posix().endswith(FIRST))
+
+
+def pytest_collection_finish():
+    """The libraries are imported by now and stay. With them in view, each full collection takes a second."""
+    gc.freeze()
+    # Energon's loaders collect several times each, and would undo it.
+    gc.unfreeze = lambda: None
 
 
 def pytest_runtest_setup(item):

@@ -23,10 +23,11 @@ def s3_endpoint():
         return endpoint
     import threading
 
-    from moto.server import DomainDispatcherApplication, create_backend_app
+    from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
-    moto, turn = DomainDispatcherApplication(create_backend_app), threading.Lock()
+    # S3 alone: moto's whole server searches all of its services for each request.
+    moto, turn = create_backend_app("s3"), threading.Lock()
 
     def one_at_a_time(environ, start_response):
         # moto checks a write's condition and then writes, which S3 does as one step.

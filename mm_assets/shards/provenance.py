@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import platform
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,8 +45,9 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
-    """Those that shape a sample and are installed. None of them is imported."""
+    """Those that shape a sample and are installed. None of them is imported, and a process looks them up once."""
     found = {"python": platform.python_version()}
     for name in _LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):

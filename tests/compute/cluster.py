@@ -33,7 +33,8 @@ from ray.cluster_utils import Cluster
 node = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1"}
 quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 cluster = Cluster()
-cluster.add_node(gcs_server_port=6379, include_dashboard=False, _system_config=quick, **node)
+unwatched = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+cluster.add_node(gcs_server_port=6379, _system_config=quick, **unwatched, **node)
 groups = cluster.add_node(**node).all_processes
 print("second node:", *(started.process.pid for group in groups.values() for started in group), flush=True)
 signal.pause()
@@ -65,6 +66,10 @@ class Network:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             # Ray lowers its workers' priority, and beside other tests they would hardly run.
             "RAY_worker_niceness": "0",
+            # Otherwise Ray starts workers that no one uses, and its agents keep measuring the machine.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_enable_metrics_collection": "0",
+            "OMP_NUM_THREADS": "1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{_S3}",
             "AWS_ACCESS_KEY_ID": KEY,

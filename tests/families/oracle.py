@@ -64,6 +64,11 @@ def remembering_t5(folder):
     return model
 
 
+@cache
+def t5_tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
 class Oracle:
     """`frames` are always uint8 `[T, H, W, 3]`, and `latents` are `[B, C, T, H, W]`."""
 
@@ -72,6 +77,7 @@ class Oracle:
         self.name, suffix, options = name, PIPELINES[name][2], {"dtype": torch.float32}
         if folder is None and suffix is not None:
             options[f"text_encoder{suffix}"] = remembering_t5(tiny_pipeline("wan") / "text_encoder")
+            options[f"tokenizer{suffix}"] = t5_tokenizer(tiny_pipeline("wan") / "tokenizer")
         self.pipeline = load_pipeline(name, folder, **options)
         self.denoiser = self.pipeline.components.get("transformer") or self.pipeline.unet
         self.parameters = inspect.signature(self.pipeline.__call__).parameters

@@ -4,10 +4,16 @@ None changes a result. A test that sets `PYTHONPATH` anew runs without them, as 
 `tests/test_packaging.py` does.
 """
 
+import atexit
+import functools
 import gc
 import os
+import re
 import sys
 from importlib.machinery import PathFinder
+
+IN_DAGSTER = "MM_ASSETS_TEST_IN_DAGSTER"
+"""Set for `dagster`, `dagster-daemon` and all that they start."""
 
 
 def skip_sync(descriptor):
@@ -20,23 +26,39 @@ def keep_priority(increment):
     return os.getpriority(os.PRIO_PROCESS, 0)
 
 
+def keeps_connections(url):
+    """Dagster connects anew for each statement, which is most of what its daemon does.
+
+    Only under Dagster's own commands, since tests damage and remove the databases of their own process. And not to a
+    run's database: the UI watches that file, which changes only as its last connection closes.
+    """
+    is_shared = str(url).startswith("postgresql") or str(url).endswith(("runs.db", "index.db", "schedules.db"))
+    return is_shared and IN_DAGSTER in os.environ
+
+
 def reuse_engines(sql):
     """Dagster compiles its SQL again for each statement, and reads all of its migrations again for each database."""
-    from sqlalchemy import NullPool, event
+    from sqlalchemy import NullPool, QueuePool, event
 
     create_engine, read_migrations = sql.create_engine, sql.ScriptDirectory.from_config
     engines, migrations = {}, {}
 
-    def engine_for(url, **options):
-        if options.get("poolclass") is not NullPool or not str(url).startswith("sqlite"):
-            return create_engine(url, **options)
-        # Without a pool, an engine keeps no connection.
-        key = str(url), repr(options)
-        if key not in engines:
+    def new_engine(url, options):
+        if keeps_connections(url):
+            # The engine is shared, so one user's end must not close its connections.
+            engine = create_engine(url, **options | {"poolclass": QueuePool, "max_overflow": -1})
+            engine.dispose = lambda: None
+        else:
             engine = create_engine(url, **options)
+        if str(url).startswith("sqlite"):
             event.listen(engine, "connect", lambda connection, _: connection.execute("PRAGMA synchronous=OFF").close())
-            engines[key] = engine
-        return engines[key]
+        return engine
+
+    def engine_for(url, **options):
+        if options.get("poolclass") is not NullPool:
+            return create_engine(url, **options)
+        key = str(url), repr(options)
+        return engines.get(key) or engines.setdefault(key, new_engine(url, options))
 
     def migrations_for(config):
         key = config.get_main_option("script_location")
@@ -63,7 +85,13 @@ def look_at_backfills_often(controller):
     controller.DEFAULT_DAEMON_INTERVAL_SECONDS = 3
 
 
+def remember_user_agent(useragent):
+    """botocore cleans each word of its name twice for each request, and a small build on S3 makes 500."""
+    useragent.sanitize_user_agent_string_component = functools.cache(useragent.sanitize_user_agent_string_component)
+
+
 AFTER_IMPORT = {
+    "botocore.useragent": remember_user_agent,
     "dagster._core.storage.sql": reuse_engines,
     "dagster._grpc.server": fork_runs,
     "dagster._daemon.controller": look_at_backfills_often,
@@ -88,7 +116,11 @@ class AfterImport:
         return spec
 
 
+if re.search(r"(-m |/bin/)dagster(-daemon)? ", " ".join(sys.orig_argv)):
+    os.environ[IN_DAGSTER] = "1"
 # At Python's own pace, the collector takes a third of the time of importing Dagster or torch.
 gc.set_threshold(50_000, 10, 10)
+# Python collects several times as it ends, which takes a second once those are imported.
+atexit.register(gc.freeze)
 os.fsync, os.nice = skip_sync, keep_priority
 sys.meta_path.insert(0, AfterImport)

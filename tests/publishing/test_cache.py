@@ -2,8 +2,10 @@
 
 import io
 import shutil
+import uuid
 from contextlib import nullcontext
 
+import fsspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,10 +24,10 @@ from tests.s3 import objects, s3  # noqa: F401
 from tests.stages.steps import assert_sound, files_in, flip_bit, size_of, work_of
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", "objects"])
 def place(request, tmp_path):
-    """Where outputs go."""
-    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path)
+    """Where outputs go. Objects in memory take the code that S3 takes, without its 500 requests for each build."""
+    return f"memory://{uuid.uuid4().hex}" if request.param == "objects" else str(tmp_path)
 
 
 def encoded(project):
@@ -36,6 +38,8 @@ def encoded(project):
 
 
 def listing(root):
+    if root.startswith("memory://"):
+        return fsspec.filesystem("memory").cat(root, recursive=True, on_error="omit")
     return objects(root) if root.startswith("s3://") else files_in(root)
 
 
@@ -71,6 +75,19 @@ def test_undoing_cutting_deleting_work_and_reusing_encode_nothing(tmp_path, plac
     assert verify(second.path).problems == []
     project.set(layout="nemo", reuse=None)
     assert_same_samples(encoded(project).path, project.from_nothing())
+
+
+def test_on_s3_an_output_without_its_work_lends_its_results_and_is_left_as_it_is(tmp_path, s3):  # noqa: F811
+    project = Project(tmp_path / "p", "clip", rows=2, output=f"{s3}/out")
+    first = tars_of(project.from_nothing())
+    project.build()
+    open_storage(f"{s3}/out").remove("work")
+    before = listing(f"{s3}/out")
+    project.set(output="second", reuse=[f"{s3}/out"])
+    second = encoded(project)
+    assert (second.media_encoded, tars_of(second.path), listing(f"{s3}/out")) == (0, first, before)
+    open_storage(f"{s3}/out").remove("")
+    assert objects(s3) == {}
 
 
 @pytest.mark.parametrize("task", TASKS)

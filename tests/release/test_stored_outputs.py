@@ -9,6 +9,7 @@ import mm_assets
 from mm_assets.shards.verify import verify
 from mm_assets.training import open_dataset
 from tests.cli.running import run
+from tests.driving import drive
 from tests.projects import assert_same_samples
 from tests.release.stored import PROJECTS, contents, history, open_loader, passes, read_json, replace_text, taken_away
 from tests.stages.steps import size_of
@@ -34,8 +35,12 @@ def published(project):
     return {"current": (out / "current").resolve().name, **digests}
 
 
-def rebuild(project):
-    result = mm_assets.build(project / "recipe.yaml", instance=history())
+def through_dagster(recipe):
+    return mm_assets.build(recipe, instance=history())
+
+
+def rebuild(project, build=drive):
+    result = build(project / "recipe.yaml")
     return {name: getattr(result, name) for name in ("texts_encoded", "media_encoded", "shards_written", "version")}
 
 
@@ -88,7 +93,7 @@ def test_status_plans_no_encoding(name, shared):
 
 def test_a_rebuild_encodes_nothing_writes_no_shard_and_keeps_the_version(project):
     before = published(project)
-    assert rebuild(project) == work()
+    assert rebuild(project, through_dagster) == work()
     assert published(project) == before
     assert mm_assets.status(project / "recipe.yaml").up_to_date
 
@@ -119,10 +124,7 @@ def test_the_results_are_taken_from_its_versions(project, how):
     if "reused" in how:
         text = (project / "recipe.yaml").read_text()
         (project / "recipe.yaml").write_text(text.replace("output: out", "output: other\nreuse: out"))
-    status, result = (
-        mm_assets.status(project / "recipe.yaml"),
-        mm_assets.build(project / "recipe.yaml", instance=history()),
-    )
+    status, result = mm_assets.status(project / "recipe.yaml"), drive(project / "recipe.yaml")
     assert (status.texts_to_encode, result.texts_encoded, result.media_encoded) == (0, 0, 0)
     assert_same_samples(result.path, current)
     assert published(project) == before

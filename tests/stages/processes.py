@@ -15,9 +15,9 @@ import psutil
 
 
 def fork(function, *arguments):
-    """A process with this one's environment, forked from a server that has spent the seconds on importing Dagster."""
+    """A process with this one's environment, forked from a server that has spent the seconds on its imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["preloaded", __name__])
+    context.set_forkserver_preload(["preloaded", "torch", "s3fs", __name__])
     process = context.Process(target=_run_in, args=(dict(os.environ), function, arguments))
     process.start()
     return process
@@ -98,7 +98,7 @@ def wait_for_file(process, folder, *patterns):
     before = seen()
     while not seen() - before:
         assert process.poll() is None, f"the build ended before it wrote {patterns}: {process.communicate()[1]}"
-        time.sleep(0.002)
+        time.sleep(0.01)
 
 
 def killed_at_change(number, folder, *arguments, after=""):

@@ -197,10 +197,14 @@ def changed_and_built(project, draw, encoded):
     return status, result
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MM_ASSETS_TEST_SEEDS", 8))))
+# Between them, the two tests have each task with a key column and without. The variable asks for a longer search.
+SEEDS = range(int(os.environ.get("MM_ASSETS_TEST_SEEDS", 4)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_changes_give_the_samples_of_a_build_from_nothing(tmp_path, encoded, seed):
     draw = random.Random(seed)
-    project = Project(tmp_path / "p", TASKS[seed % 4], keyed=seed % 8 >= 4, max_rejected=1.0)
+    project = Project(tmp_path / "p", TASKS[seed % 4], keyed=seed % 8 < 4, max_rejected=1.0)
     project.build()
     assert encoded
     for _ in range(5):
@@ -214,7 +218,7 @@ def spoiled(project):
     return sum(project.file(row).exists() and project.file(row).stat().st_size < 100 for row in project.rows)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MM_ASSETS_TEST_SEEDS", 8))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_changes_with_columns_give_the_samples_of_a_build_from_nothing(tmp_path, encoded, seed):
     draw = random.Random(1000 + seed)
     project = with_columns(tmp_path, ALL, TASKS[seed % 4], keyed=seed % 8 >= 4, rows=12, max_rejected=1.0)
