@@ -215,7 +215,8 @@ def _listing(name: str, revision: str | None) -> dict[str, Any]:
     from huggingface_hub import HfApi, constants, errors
 
     try:
-        info = HfApi(endpoint=constants.ENDPOINT).model_info(name, revision=revision, timeout=_HUB_SECONDS)
+        # The branch is named, as in a download. Asked for none, a mirror may give a commit that it does not list.
+        info = HfApi(endpoint=constants.ENDPOINT).model_info(name, revision=revision or "main", timeout=_HUB_SECONDS)
     except errors.HFValidationError as error:
         raise RecipeError(f"{name} is no folder beside the recipe, and no hub name: {_first_line(error)}") from error
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
