@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,24 +47,31 @@ def recipe_files() -> dict[Path, Recipe]:
         return {path: load_recipe(path) for path in named}
     shown = _listed(SHOWN_VARIABLE)
     used = [*shown, *(path for path in _remembered() if path.is_file())]
-    found: dict[Path, Recipe] = {}
+    taken: dict[Path, Recipe] = {}
     for path in dict.fromkeys([*used, *_lying_here()]):
         try:
             recipe = load_recipe(path)
         except RecipeError as error:
             raise RecipeError(f"{error}\n{_OR_NAME}") from None
-        if rival := next((file for file, other in found.items() if _collide(recipe, other)), None):
-            if rival not in used:
-                raise RecipeError(f"{rival} and {path} have the same name or output. Give each its own. {_OR_NAME}")
+        rival = next((file for file, other in taken.items() if _collide(recipe, other)), None)
+        if rival is None:
+            taken[path] = recipe
+        elif os.path.normpath(rival) == os.path.normpath(path):
+            continue
+        elif rival in used:
             _log.warning("Left out: %s, which has the name or output of %s.", path, rival)
-        elif path in shown or _has_pipeline(path, recipe):
-            found[path] = recipe
-    return found
+        else:
+            raise RecipeError(f"{rival} and {path} have the same name or output. Give each its own. {_OR_NAME}")
+    return {path: recipe for path, recipe in taken.items() if path in shown or _has_pipeline(path, recipe)}
+
+
+def as_variable(paths: Iterable[Path]) -> str:
+    return os.pathsep.join(str(_absolute(path)) for path in paths)
 
 
 def _absolute(path: str | Path) -> Path:
-    """A link is not followed, since a recipe's paths start at the folder in which it is named."""
-    return Path(path).parent.resolve() / Path(path).name
+    """No link is followed, since a recipe's paths start at the folder in which it is named."""
+    return Path(path).absolute()
 
 
 def _listed(variable: str) -> list[Path]:

@@ -37,7 +37,7 @@ from mm_assets.recipe import Recipe
 from mm_assets.storage import LockHeld, Storage, confirmed, open_storage
 
 BUILD_LOCK = "build"
-"""Held by `mm-assets build` from start to end, so that a second waits instead of planning under the first."""
+"""Held by a whole build from start to end, so that a second waits instead of planning under the first."""
 
 _EXAMPLES = 20
 _PLAN_AGAIN = "Materialize `plan` again, or run `mm-assets build`."

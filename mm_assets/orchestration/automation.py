@@ -17,13 +17,14 @@ from mm_assets.orchestration.finishing import BUSY, finish_sensor, is_under_way
 from mm_assets.orchestration.jobs import Jobs
 from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.resources import encoder_keys, models_of
+from mm_assets.orchestration.runs import latest_runs
 from mm_assets.planning.drafting import drafting
 from mm_assets.recipe import Recipe
 
 _RUNNING = dg.DefaultSensorStatus.RUNNING
 # Dagster cuts a tick off after a minute. A source that takes longer than this to read is left to a run.
 _LOOK_SECONDS = 20.0
-# Such runs are so many times as far apart as the reading takes.
+# After such a run, the sensor waits so many times as long as the reading takes.
 _PAUSE = 10
 _LAUNCHED = "launched at "
 
@@ -94,7 +95,9 @@ def _watch_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
             return BUSY
         took, cursor = _planning_seconds(context.instance, pipeline.recipe), context.cursor or ""
         if cursor.startswith(_LAUNCHED):
-            wait = float(cursor.removeprefix(_LAUNCHED)) + _PAUSE * max(took, _LOOK_SECONDS) - time.time()
+            ends = (run.end_time or 0 for run in latest_runs(context.instance, pipeline.recipe, 1))
+            since = max([float(cursor.removeprefix(_LAUNCHED)), *ends])
+            wait = since + _PAUSE * max(took, _LOOK_SECONDS) - time.time()
             if wait > 0:
                 return dg.SkipReason(f"The source is large, so it is read again in {wait / 60:.0f} min.")
         try:

@@ -8,7 +8,7 @@ concurrency:
   runs:
     max_concurrent_runs: 3
 
-# A build is a few runs in a row, and each would wait five seconds.
+# Otherwise each run waits up to five seconds before it starts.
 run_queue:
   dequeue_interval_seconds: 1
 

@@ -1,5 +1,7 @@
 """The sensor that finishes what a run of single assets has left: a plan that is not built, or shards not published."""
 
+from itertools import takewhile
+
 import dagster as dg
 
 from mm_assets.engine.freshness import Freshness, pending_in
@@ -9,8 +11,8 @@ from mm_assets.engine.running import is_building, output_of
 from mm_assets.orchestration import internals
 from mm_assets.orchestration.history import States, catch_up, register_shards
 from mm_assets.orchestration.jobs import Jobs
-from mm_assets.orchestration.names import PLAN_TAG, RECIPE_TAG, Names
-from mm_assets.orchestration.runs import is_running, planner_of
+from mm_assets.orchestration.names import PLAN_TAG, Names
+from mm_assets.orchestration.runs import is_running, latest_runs, planner_of
 from mm_assets.publishing.dataset import is_published
 from mm_assets.recipe import Recipe
 
@@ -18,6 +20,7 @@ BUSY = dg.SkipReason("A build of this recipe is under way.")
 
 # A tick is cut off after a minute.
 _HISTORY_SECONDS = 15
+_MOST_RUNS = 500
 
 
 def is_under_way(instance: dg.DagsterInstance, pipeline: Pipeline) -> bool:
@@ -50,16 +53,17 @@ def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
         if is_running(instance, pipeline):
             return BUSY
         offer_first_shard(instance, recipe)
-        ended = instance.get_run_records(dg.RunsFilter(tags={RECIPE_TAG: recipe.name}), 1, "update_timestamp")
-        if not ended or (last := ended[0].dagster_run).run_id == context.cursor:
+        if all(record.dagster_run.run_id == context.cursor for record in latest_runs(instance, recipe, 1)):
             return dg.SkipReason("No run has ended since the last look.")
         if is_under_way(instance, pipeline):
             return BUSY
+        last, *earlier = (record.dagster_run for record in latest_runs(instance, recipe, _MOST_RUNS))
+        ended = [last, *takewhile(lambda run: run.run_id != context.cursor, earlier)]
         if (plan := read_plan(storage)) is None:
             return dg.SensorResult([], "There is no plan.", last.run_id)
         register_shards(instance, pipeline, plan)
         states = Freshness(storage, pipeline, plan).states()
-        if request := _next_run(instance, pipeline, jobs, plan, states, last):
+        if request := _next_run(instance, pipeline, jobs, plan, states, ended):
             return dg.SensorResult([request], cursor=last.run_id)
         caught_up = catch_up(instance, last, pipeline, plan, states, _HISTORY_SECONDS)
         return dg.SensorResult([], "Nothing is left to launch.", last.run_id if caught_up else None)
@@ -68,20 +72,29 @@ def finish_sensor(pipeline: Pipeline, jobs: Jobs) -> dg.SensorDefinition:
 
 
 def _next_run(
-    instance: dg.DagsterInstance, pipeline: Pipeline, jobs: Jobs, plan: Plan, states: States, last: dg.DagsterRun
+    instance: dg.DagsterInstance, pipeline: Pipeline, jobs: Jobs, plan: Plan, states: States, ended: list[dg.DagsterRun]
 ) -> dg.RunRequest | None:
-    """No run follows one that the sensor has launched, so nothing can loop."""
+    """What the runs that have `ended` since the last look, the latest first, have left to do.
+
+    No run follows one that the sensor has launched, so nothing can loop.
+    """
     if is_published(pipeline, output_of(pipeline.recipe), plan, states):
         return None
     is_built, tags = not pending_in(states), {PLAN_TAG: plan.token}
     planner = planner_of(instance, pipeline.recipe, plan)
-    is_left = planner and planner.job_name != jobs.build.name and not instance.get_run_ids(dg.RunsFilter(tags=tags))
-    if planner and is_left and _went_well(instance, planner):
+    if (
+        planner
+        and planner.job_name != jobs.build.name
+        and any(run.run_id == planner.run_id or run.parent_run_id for run in ended)
+        and not instance.get_run_ids(dg.RunsFilter(tags=tags))
+        and _went_well(instance, planner)
+    ):
         return dg.RunRequest(plan.token, job_name=(jobs.publish if is_built else jobs.finish).name, tags=tags)
-    tries_to_publish = last.job_name in (jobs.build.name, jobs.finish.name, jobs.publish.name)
-    has_only_checks = last.asset_check_selection and not last.asset_selection
-    if is_built and last.is_success and not tries_to_publish and not has_only_checks:
-        return dg.RunRequest(last.run_id, job_name=jobs.publish.name, tags=tags)
+    publishers = (jobs.build.name, jobs.finish.name, jobs.publish.name)
+    for run in takewhile(lambda run: run.job_name not in publishers, ended):
+        has_only_checks = run.asset_check_selection and not run.asset_selection
+        if is_built and run.is_success and not has_only_checks:
+            return dg.RunRequest(run.run_id, job_name=jobs.publish.name, tags=tags)
     return None
 
 

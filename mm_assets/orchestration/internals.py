@@ -18,11 +18,10 @@ from dagster._core.execution.backfill import BulkActionsFilter, BulkActionStatus
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 from dagster_shared.record import replace
 
-RANGE_START_TAG = "dagster/asset_partition_range_start"
-RANGE_END_TAG = "dagster/asset_partition_range_end"
 BACKFILL_TAG = "dagster/backfill"
 ROOT_RUN_TAG = "dagster/root_run_id"
 _DATA_VERSION_TAG = "dagster/data_version"
+_PARTITION_TAGS = ("dagster/partition", "dagster/asset_partition_range_start", "dagster/asset_partition_range_end")
 
 
 @contextmanager
@@ -135,7 +134,7 @@ def silent_outputs(context: dg.AssetExecutionContext, assets: Collection[dg.Asse
         yield dg.Output(None, context.assets_def.get_output_name_for_asset_check_key(check))
 
 
-def is_in_one_process(context: dg.AssetExecutionContext | dg.OpExecutionContext) -> bool:
+def is_in_one_process(context: dg.AssetExecutionContext) -> bool:
     return context.job_def.executor_def.name == "in_process"
 
 
@@ -156,7 +155,7 @@ def free_slots(instance: dg.DagsterInstance, run_id: str) -> None:
 
 def partitions_named(run: dg.DagsterRun) -> set[str]:
     """Its one partition, or the ends of its range."""
-    return {run.tags[tag] for tag in ("dagster/partition", RANGE_START_TAG, RANGE_END_TAG) if tag in run.tags}
+    return {run.tags[tag] for tag in _PARTITION_TAGS if tag in run.tags}
 
 
 def was_launched(run: dg.DagsterRun) -> bool:

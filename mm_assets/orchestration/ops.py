@@ -33,7 +33,7 @@ from mm_assets.orchestration.history import (
 from mm_assets.orchestration.names import Names
 from mm_assets.orchestration.publication import Events, failure_of, publication
 from mm_assets.orchestration.resources import compute_size, encoder_keys, models_of
-from mm_assets.orchestration.runs import mark_run
+from mm_assets.orchestration.runs import mark_process
 from mm_assets.planning.plan import Planned, make_plan
 from mm_assets.planning.refusals import require_own_output
 from mm_assets.publishing.dataset import is_published
@@ -81,6 +81,8 @@ def build_resource(pipeline: Pipeline) -> dg.ResourceDefinition:
 
     @dg.resource(description="Holds the output's build lock for the run.")
     def build(context: dg.InitResourceContext) -> Iterator[Build]:
+        if context.instance and context.run:
+            mark_process(context.instance, context.run)
         require_own_output(pipeline)
         storage, listener = output_of(pipeline.recipe), _Log(context.log)
         with only_build(storage, BUILD_LOCK, f"of {storage.url()}", listener):
@@ -104,7 +106,6 @@ def build_ops(pipeline: Pipeline, pool: str | None) -> tuple[dg.OpDefinition, dg
     after = {"after": dg.In(dg.Nothing)}
 
     def step(context: dg.OpExecutionContext, events: Iterator[Any]) -> Iterator[Any]:
-        mark_run(context, recipe)
         try:
             yield from events
         except Exception as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import dagster as dg
@@ -38,15 +38,21 @@ def this_process() -> str:
     return f"{socket.gethostname()} {process.pid} {process.create_time():.0f}"
 
 
-def mark_run(context: dg.AssetExecutionContext | dg.OpExecutionContext, recipe: Recipe) -> None:
-    """Tag any job's run as the recipe's; and, if it is all in this process, with that, so that its death is noticed."""
-    run = context.run
-    if is_command_line(run):
-        return
-    tags = {RECIPE_TAG: recipe.name}
+def mark_run(context: dg.AssetExecutionContext, recipe: Recipe) -> None:
+    """Tag any job's run as the recipe's."""
+    context.instance.add_run_tags(context.run.run_id, {RECIPE_TAG: recipe.name})
     if internals.is_in_one_process(context):
-        tags[PROCESS_TAG] = f"{this_process()} {run.run_id}"
-    context.instance.add_run_tags(run.run_id, tags)
+        mark_process(context.instance, context.run)
+
+
+def mark_process(instance: dg.DagsterInstance, run: dg.DagsterRun) -> None:
+    """Tag a run that is all in this process, so that its death is noticed."""
+    instance.add_run_tags(run.run_id, {PROCESS_TAG: f"{this_process()} {run.run_id}"})
+
+
+def latest_runs(instance: dg.DagsterInstance, recipe: Recipe, limit: int) -> Sequence[dg.RunRecord]:
+    """The one that changed last comes first."""
+    return instance.get_run_records(dg.RunsFilter(tags={RECIPE_TAG: recipe.name}), limit, "update_timestamp")
 
 
 def is_command_line(run: dg.DagsterRun) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mm_assets.errors import UsageError
-from mm_assets.home import RECIPES_VARIABLE, SHOWN_VARIABLE, dagster_home, recipe_files, remember_recipe
+from mm_assets.home import RECIPES_VARIABLE, SHOWN_VARIABLE, as_variable, dagster_home, recipe_files, remember_recipe
 from mm_assets.orchestration.factory import build_definitions
 from mm_assets.orchestration.finishing import offer_first_shard
 from mm_assets.orchestration.instance import open_instance
@@ -21,7 +21,7 @@ from mm_assets.planning.refusals import require_links
 def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
     """Become `dagster dev`, once the recipes are known to load."""
     if recipes:
-        os.environ[RECIPES_VARIABLE] = os.pathsep.join(str(path.absolute()) for path in recipes)
+        os.environ[RECIPES_VARIABLE] = as_variable(recipes)
     found = recipe_files()
     if not found:
         raise UsageError("There is no recipe here. Name one, or make one with `mm-assets demo` or `mm-assets init`.")
@@ -40,7 +40,7 @@ def serve(recipes: Sequence[Path], host: str, port: int) -> NoReturn:
 
     shown = "".join(f"\n  {recipe.name}: {path}" for path, recipe in found.items())
     print(f"Dagster is starting at http://{host}:{port} with these recipes:{shown}", file=sys.stderr, flush=True)
-    os.environ[SHOWN_VARIABLE] = os.pathsep.join(map(str, found))
+    os.environ[SHOWN_VARIABLE] = as_variable(found)
     environment = os.environ | {"DAGSTER_HOME": str(dagster_home()), "DAGSTER_DISABLE_TELEMETRY": "1"}
     # A script's background job inherits an ignored SIGINT, and Dagster then ignores SIGTERM as well.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -27,7 +27,7 @@ def test_smolvlm_names_what_is_in_photographs_and_shots(tmp_path):
         for photo in (skimage.data.chelsea(), skimage.data.coffee()[60:, 80:])
     ]
     files = {"astronaut.png": saved(skimage.data.astronaut()), "film.mp4": film(*shots)}
-    column = {"use": "caption", "frames": 2, "options": {"model": SMOLVLM, "max_tokens": 16}}
+    column = {"use": "caption", "frames": 2, "options": {"model": SMOLVLM, "max_tokens": 32}}
     result = Folder(tmp_path, files, columns={"caption": column}, media={"scenes": True, "frames": 9}).build()
     for row, words in zip(index_of(result), ("astronaut|space|helmet", r"\bcat", "cup|coffee"), strict=True):
         assert re.search(words, row["caption"].lower()), row["caption"]

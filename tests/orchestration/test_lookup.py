@@ -1,12 +1,13 @@
 """Which recipes `mm-assets ui` shows when none is named."""
 
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 
 from mm_assets.errors import RecipeError
-from mm_assets.home import SHOWN_VARIABLE, recipe_files, remember_recipe
+from mm_assets.home import RECIPES_VARIABLE, SHOWN_VARIABLE, recipe_files, remember_recipe
 from tests.cli.running import run
 
 ROOT = Path(__file__).parents[2]
@@ -77,3 +78,21 @@ def test_a_running_ui_keeps_its_recipe_whatever_is_built_or_deleted(monkeypatch)
     first.unlink()
     with pytest.raises(RecipeError, match=r"Cannot read the recipe .*a\.yaml"):
         shown()
+
+
+def test_a_run_has_the_recipes_that_were_loaded_whatever_was_saved_since(monkeypatch):
+    monkeypatch.setenv(RECIPES_VARIABLE, "")
+    write("a.yaml", "first")
+    runpy.run_module("mm_assets.definitions")
+    write("draft.yaml", "draft", "media: [")
+    remember_recipe(write("rival.yaml", "first"))
+    assert shown() == {"first": "a.yaml"}
+
+
+def test_a_recipe_in_a_linked_folder_has_the_paths_that_the_command_line_gives_it(caplog):
+    Path("shared").mkdir()
+    write("shared/recipes/a.yaml", "a").write_text("name: a\nsource: {path: rows.csv}\noutput: ../out")
+    Path("recipes").symlink_to("shared/recipes")
+    remember_recipe(Path("shared/../recipes/a.yaml"))
+    assert [recipe.resolve(recipe.output) for recipe in recipe_files().values()] == [str(Path.cwd() / "out")]
+    assert not caplog.messages

@@ -59,8 +59,8 @@ class Ticker:
             assert len(runs) < 10
         return runs
 
-    def start(self, **tags):
-        run = dg.DagsterRun("tiny_build", tags={RECIPE_TAG: "tiny", **tags}, status=dg.DagsterRunStatus.STARTED)
+    def start(self, job="tiny_build", **tags):
+        run = dg.DagsterRun(job, tags={RECIPE_TAG: "tiny", **tags}, status=dg.DagsterRunStatus.STARTED)
         return self.instance.add_run(run)
 
 
@@ -140,6 +140,24 @@ def test_every_way_of_finishing_the_last_shard_publishes(project, instance, tick
     assert version_of(project) == 1
 
 
+def test_the_last_shard_is_published_though_another_run_fails_before_the_next_tick(project, instance, ticker):
+    instance.report_run_canceled(ticker.materialize("plan"))
+    assert ticker.finish() == []
+    for shard in instance.get_dynamic_partitions("tiny_shards"):
+        ticker.run("tiny_build_shards", partition_key=shard)
+    instance.report_run_failed(ticker.start("tiny_build_shards"))
+    assert [run.job_name for run in ticker.finish()] == ["tiny_publish"] and version_of(project) == 1
+
+
+def test_a_plan_that_left_nothing_to_do_is_not_taken_up_after_a_later_run(project, ticker):
+    build_without_dagster(project)
+    ticker.materialize("plan")
+    assert ticker.finish() == []
+    next(project.out.glob("current/*.tar")).unlink()
+    assert ticker.materialize("raw_parquet", shard="train-00000").is_success
+    assert ticker.finish() == []
+
+
 def test_a_refused_publication_is_not_tried_again(project, ticker):
     project.set(max_rejected=0.1)
     project.replace_file(0, b"no picture")
@@ -164,6 +182,8 @@ def test_the_job_waits_for_a_build_from_the_command_line(project, ticker_on_disk
         job.start()
         wait_for(lambda: "Waiting for another build" in logged(ticker.instance))
         assert read_plan(storage) is None
+        # By this tag it is found to be dead, should it be killed as it waits.
+        assert ticker.instance.get_runs()[0].tags[PROCESS_TAG].startswith(this_process())
     job.join()
     assert ended[0].is_success and version_of(project) == 1
 
@@ -217,14 +237,16 @@ def slow(row):
 def test_the_watch_leaves_a_source_that_it_cannot_read_in_a_tick_to_runs_at_intervals(project, instance, monkeypatch):
     (project.folder / "mine.py").write_text(SLOW)
     project.set(source={"transform": "mine:slow"})
-    ticker, now = Ticker(project, instance), time.time()
+    ticker, now = Ticker(project, instance), time.time() - 1000
     monkeypatch.setattr(automation, "time", SimpleNamespace(time=lambda: now))
     monkeypatch.setattr(automation, "_LOOK_SECONDS", 0.001)
     (project.folder / "slow").touch()
     assert ticker.tick("watch") and not ticker.tick("watch")
     (project.folder / "slow").unlink()
     wait_for(lambda: "watch" not in (thread.name for thread in threading.enumerate()))
-    assert ticker.run().is_success and not ticker.tick("watch")
+    assert ticker.run().is_success
+    now = time.time()
+    assert not ticker.tick("watch")
 
     (project.folder / "read").unlink()
     now += 3600

@@ -11,6 +11,7 @@ from PIL import Image
 
 from mm_assets.encoders import devices
 from mm_assets.errors import RecipeError
+from mm_assets.home import RECIPES_VARIABLE, remember_recipe
 from mm_assets.recipe import load_recipe
 from mm_assets.shards.dataset import Dataset
 from mm_assets.starters.init import write_recipe
@@ -348,9 +349,12 @@ def test_a_recipe_whose_model_cannot_be_had_is_left_out_of_the_definitions(tmp_p
     for name in ("gated", "missing", "wan"):
         recipe = f"name: {name}\nmodel: lab/{name}\nsource: {{path: rows.csv}}\noutput: {name}"
         (tmp_path / f"{name}.yaml").write_text(recipe)
+    (tmp_path / "rival.yaml").write_text("name: gated\nsource: {path: rows.csv}\noutput: gated")
+    remember_recipe(tmp_path / "gated.yaml")
+    monkeypatch.setenv(RECIPES_VARIABLE, "")
     definitions = runpy.run_module("mm_assets.definitions")["defs"]
     assert {key.path[0] for asset in definitions.assets for key in asset.keys} == {"wan"}
-    assert "Left out: gated: lab/gated is gated" in caplog.text and "Left out: missing: " in caplog.text
+    assert "gated.yaml: lab/gated is gated" in caplog.text and "missing.yaml: lab/missing " in caplog.text
 
 
 def test_a_cached_index_of_another_commit_is_refused_with_the_commit_to_pin(tmp_path, hub):
