@@ -21,25 +21,38 @@ from benchmarks.commands import mm_assets
 from benchmarks.inputs import caption, photographs, write_project
 from benchmarks.timing import WORK, alternate, print_ratio
 from mm_assets.orchestration.instance import instance_at
+from mm_assets.orchestration.internals import assets_in_backfills
 from tests.orchestration.servers import Server
 
 _ASSETS = ("plan", "raw_parquet", "captions", "text_embeddings", "video_latents", "packed_shards", "dataset")
-_WAYS = {
-    "the job": {"job": "bench_build"},
-    "Materialize all": {"assets": [["bench", name] for name in _ASSETS], "shard": "train-00000"},
-    "plan alone": {"assets": [["bench", "plan"]]},
+_KEYS = [["bench", name] for name in _ASSETS]
+_BACKFILL = "mutation ($all: LaunchBackfillParams!) { launchPartitionBackfill(backfillParams: $all) { __typename } }"
+
+
+def _backfill(server: Server) -> None:
+    answer = server.ask(_BACKFILL, all={"assetSelection": [{"path": key} for key in _KEYS], "allPartitions": True})
+    assert answer["launchPartitionBackfill"]["__typename"] == "LaunchBackfillSuccess", answer
+
+
+_WAYS: dict[str, Callable[[Server], object]] = {
+    "the job": partial(Server.launch, job="bench_build"),
+    "Materialize all, one shard chosen": partial(Server.launch, assets=_KEYS, shard="train-00000"),
+    "plan alone": partial(Server.launch, assets=_KEYS[:1]),
+    "Materialize all, all shards chosen": _backfill,
 }
 
 
 def from_the_ui(server: Server, instance: dg.DagsterInstance, recipe: Path, way: str) -> float:
     current, start = recipe.parent / "out" / "current", time.time()
     before = current.resolve()
-    server.launch(**_WAYS[way])
+    _WAYS[way](server)
     while not current.exists() or current.resolve() == before:
         time.sleep(0.5)
     while not (last := instance.get_run_records(limit=1)[0]).end_time:
         time.sleep(0.5)
     assert last.dagster_run.is_success
+    while assets_in_backfills(instance):
+        time.sleep(0.5)
     return last.end_time - start
 
 
