@@ -44,7 +44,7 @@ bench: .venv/tests.done
 # The oldest versions that pyproject.toml allows, in an environment of their own. torch keeps its pin in constraints.txt.
 # Energon is left out, since it needs newer packages than the product does, and `make test` runs its oldest version.
 FLOORS ?= .venv/floors
-FLOOR_TESTS ?= tests/recipe tests/storage/test_builds.py
+FLOOR_TESTS ?= tests/recipe tests/storage/test_builds.py tests/encoders tests/families
 
 .PHONY: floors
 floors: $(FLOORS)/floors.txt

@@ -45,6 +45,8 @@ def unchecked():
 
 @pytest.mark.parametrize("name", TESTED_PIPELINES)
 def test_a_tested_pipeline_gets_what_its_encode_prompt_gives_with_the_settings_in_the_manual(zoo, tmp_path, name):
+    if name.startswith("AnyFlow") and not hasattr(diffusers, name):
+        pytest.skip("the oldest diffusers that is allowed lacks it")
     [row] = [line for line in MANUAL.splitlines() if line.startswith("|") and f"`{name}`" in line]
     tokens, cleaning = (cell.strip(" `") for cell in row.split("|")[3:5])
     kind, folder = getattr(diffusers, name), save_pipeline(zoo, tmp_path / "pipeline", name)

@@ -74,7 +74,7 @@ class Oracle:
 
     def __init__(self, name, folder=None):
         """Without a `folder`, this is the shared tiny pipeline of that name."""
-        self.name, suffix, options = name, PIPELINES[name][2], {"dtype": torch.float32}
+        self.name, suffix, options = name, PIPELINES[name][2], {"torch_dtype": torch.float32}
         if folder is None and suffix is not None:
             options[f"text_encoder{suffix}"] = remembering_t5(tiny_pipeline("wan") / "text_encoder")
             options[f"tokenizer{suffix}"] = t5_tokenizer(tiny_pipeline("wan") / "tokenizer")
@@ -155,7 +155,7 @@ class Oracle:
         return mode[:, :, None] if is_flat else mode
 
     def decoding(self, latents, frames):
-        """The arguments of `vae.decode`, when the denoising loop ends on `latents`."""
+        """The positional and the named arguments of `vae.decode`, when the denoising loop ends on `latents`."""
         if self.replaces_noise:
             # It ends on its condition whatever was denoised, so text to video with the same VAE stands in.
             return self._text_to_video.decoding(latents, frames)
@@ -167,7 +167,10 @@ class Oracle:
         step.__signature__ = inspect.signature(scheduler.step)
         with mock.patch.object(scheduler, "step", step), stopped_at(self.pipeline.vae, "decode") as arguments:
             self.run([""], frames)
-        return arguments
+        # In older diffusers, a wrapper hides the signature of `decode`.
+        if "args" in arguments:
+            return arguments["args"], arguments.get("kwargs", {})
+        return [arguments.pop(next(iter(arguments)))], arguments
 
     @cached_property
     def _text_to_video(self):
@@ -179,13 +182,14 @@ class Oracle:
         Every pipeline unscales each value by a line, so two runs give the lines and no formula is restated here.
         """
         mode = self.mode(frames)
-        zero, one = (next(iter(self.decoding(torch.full_like(mode, at), frames).values())) for at in (0, 1))
+        zero, one = (self.decoding(torch.full_like(mode, at), frames)[0][0] for at in (0, 1))
         return (mode - zero.reshape(mode.shape)) / (one - zero).reshape(mode.shape)
 
     @torch.no_grad()
     def decoded(self, latents, frames):
         """What the pipeline's decoder makes of `latents`, which have the size of `frames`."""
-        decoded = self.pipeline.vae.decode(**self.decoding(latents, frames))[0][0]
+        positional, named = self.decoding(latents, frames)
+        decoded = self.pipeline.vae.decode(*positional, **named)[0][0]
         pixels = decoded.reshape(3, -1, *decoded.shape[-2:]).permute(1, 2, 3, 0)
         return (127.5 * (pixels.clamp(-1, 1) + 1)).round().byte().numpy()
 
