@@ -13,8 +13,8 @@ import statistics
 import numpy as np
 
 from benchmarks.timing import alternate
+from mm_assets.training.narrow import Ints
 from mm_assets.training.order import Order
-from mm_assets.training.packing import Ints
 from tests.oracles import import_nemo
 
 

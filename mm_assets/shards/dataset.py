@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -94,9 +95,19 @@ class Dataset:
         table = table if columns is None else table.select(list(columns))
         return table if pc.all(chosen).as_py() else table.filter(chosen)
 
+    def index_parts(self, columns: Sequence[str], split: str | None = None) -> Iterator[pa.Table]:
+        """`index`, a few thousand rows at a time."""
+        with self._parquet(INDEX, columns, read_dictionary=["split"]) as file:
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(group, [*columns, "split"], use_threads=False)
+                if split is not None and pc.unique(table["split"]).to_pylist() != [split]:
+                    table = table.filter(pc.equal(table["split"], split))
+                yield table.select(list(columns))
+
     def columns(self) -> list[str]:
         """The names of the index's columns."""
-        return list(self._table(INDEX, None, schema_only=True).column_names)
+        with self._parquet(INDEX) as file:
+            return list(file.schema_arrow.names)
 
     def rejects(self) -> pa.Table:
         return self._table(REJECTS_FILE, None)
@@ -125,17 +136,20 @@ class Dataset:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise self._damaged(EMPTY_PROMPT, error) from None
 
-    def _table(self, name: str, columns: Sequence[str] | None, schema_only: bool = False) -> pa.Table:
+    def _table(self, name: str, columns: Sequence[str] | None) -> pa.Table:
+        with self._parquet(name, columns) as file:
+            return file.read(None if columns is None else list(columns), use_threads=False)
+
+    @contextmanager
+    def _parquet(self, name: str, columns: Sequence[str] | None = None, **options: Any) -> Iterator[pq.ParquetFile]:
         try:
             with self.storage.open(name) as stream:
                 # Arrow's threads would not survive the fork of a loader's workers.
-                file = pq.ParquetFile(stream, pre_buffer=False)
-                if schema_only:
-                    return file.schema_arrow.empty_table()
+                file = pq.ParquetFile(stream, pre_buffer=False, **options)
                 if unknown := [column for column in columns or () if column not in file.schema_arrow.names]:
                     known = ", ".join(file.schema_arrow.names)
                     raise NotFound(f"{self.storage.url(name)} has no column {unknown[0]!r}. It has: {known}.")
-                return file.read(None if columns is None else list(columns), use_threads=False)
+                yield file
         except (OSError, pa.ArrowException) as error:
             raise self._damaged(name, error) from None
 

@@ -27,7 +27,7 @@ from mm_assets.training.pixels import (
     resize_and_centre_crop,
     resized_crop,
 )
-from mm_assets.training.samples import Samples, open_dataset
+from mm_assets.training.samples import Samples, open_samples
 from mm_assets.training.zero_shot import zero_shot_image_loader, zero_shot_text_loader
 
 __all__ = ["clip_loader", "zero_shot_image_loader", "zero_shot_text_loader"]
@@ -84,7 +84,7 @@ class ClipBatches:
         keys, texts, tensors = [], [], []
         for image, (draw,) in zip(batch["images"], rows, strict=True):
             samples = self.datasets[draw.source]
-            files, key = samples.files(draw.sample), samples.key(draw.sample)
+            key, files = samples.read(draw.sample)
             name = f"Sample {key!r} of {samples.path}"
             picture = picture_member(files, PICTURE_SUFFIXES, name)
             if self.scale is None:
@@ -103,7 +103,7 @@ class ClipBatches:
 
 
 def open_pictures(path: Any, split: str, cache_dir: str | None, tasks: Sequence[str]) -> Samples:
-    samples = open_dataset(path, split, cache_dir)
+    samples = open_samples(path, split, cache_dir)
     if samples.task is not None and samples.task not in tasks:
         raise UsageError(f"{samples.path} is a `{samples.task}` dataset. Read it with {samples.task}_loader.")
     return samples

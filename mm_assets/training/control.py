@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
 from mm_assets.errors import UsageError
@@ -18,6 +17,7 @@ from mm_assets.training.captions import pick_caption
 from mm_assets.training.clip import open_pictures, picture_member
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, Source
 from mm_assets.training.more_tensors import collate_tensors
+from mm_assets.training.narrow import Ints, narrow
 from mm_assets.training.pixels import Normalization, Size, as_tensor, read_size, resize_and_centre_crop
 from mm_assets.training.samples import Samples
 
@@ -68,7 +68,7 @@ class ControlBatches:
         tensors = []
         for row, (draw,) in enumerate(rows):
             samples = self.datasets[draw.source]
-            files, key = samples.files(draw.sample), samples.key(draw.sample)
+            key, files = samples.read(draw.sample)
             name = f"Sample {key!r} of {samples.path}"
             picture, hint = picture_member(files, ("jpg", "jpeg"), name), picture_member(files, ("png",), name)
             size = self.size or (picture.height, picture.width)
@@ -82,9 +82,9 @@ class ControlBatches:
         return batch | collate_tensors(tensors)
 
 
-def _stored_sizes(samples: Samples) -> NDArray[np.int64]:
+def _stored_sizes(samples: Samples) -> Ints:
     """`[N, 2]`, from the index."""
     if samples.dataset is None:
         raise UsageError(f"{samples.path} has no index of its pictures' sizes, so `image_size` cannot be None.")
-    table = samples.dataset.index(["height", "width"], samples.split)
-    return np.column_stack([column.to_numpy() for column in table.columns])
+    tables = samples.dataset.index_parts(["height", "width"], samples.split)
+    return np.concatenate([narrow(np.column_stack([side.to_numpy() for side in table.columns])) for table in tables])

@@ -20,7 +20,8 @@ from mm_assets.training.blend import Paths
 from mm_assets.training.diffusion_batch import Batching, make_batch
 from mm_assets.training.items import Chooser, Item, shared_prompt
 from mm_assets.training.loader import Batch, Feed, Loader, LoaderOptions, Rows, Source
-from mm_assets.training.samples import Samples, open_dataset
+from mm_assets.training.narrow import Ints, counting, histogram, narrow
+from mm_assets.training.samples import Samples, open_samples
 
 
 def diffusion_loader(
@@ -65,7 +66,7 @@ def diffusion_loader(
     )
     chooser = Chooser.from_options(caption_dropout, empty_prompt, sample_latents)
     prepare = partial(
-        _prepare, partial(open_dataset, split=split, cache_dir=cache_dir), batching, chooser, aesthetic_score
+        _prepare, partial(open_samples, split=split, cache_dir=cache_dir), batching, chooser, aesthetic_score
     )
     return Loader(path, prepare, batch_size, split, **options)
 
@@ -75,12 +76,12 @@ class _Usable:
     """A dataset without the samples that are left out."""
 
     samples: Samples
-    numbers: NDArray[np.intp]
+    numbers: Ints | range
     chooser: Chooser
 
 
 def _prepare(
-    open_samples: Callable[[Any], Samples],
+    open_split: Callable[[Any], Samples],
     batching: Batching,
     chooser: Chooser,
     least_score: float | None,
@@ -88,21 +89,18 @@ def _prepare(
     training: bool,
 ) -> Feed:
     datasets, sources, shapes = [], [], []
-    for samples in map(open_samples, paths):
-        facts = samples.diffusion_facts()
-        low = facts.valid & (facts.aesthetic_score < np.float32(-np.inf if least_score is None else least_score))
-        long = facts.valid & ~low & (batching.tokens(facts.latent_shape) > batching.longest)
-        numbers = np.flatnonzero(facts.valid & ~low & ~long)
-        left_out = Counter(facts.reason[~facts.valid]) + Counter(low_score=int(low.sum()), too_long=int(long.sum()))
+    for samples in map(open_split, paths):
+        numbers, own_shapes, left_out = _sift(samples, batching, least_score)
         own = _chooser_of(samples, chooser, training)
         # The log-variance is not in the batch, so a blend may have it for some of its datasets.
         tensors = {n: kind for n, kind in samples.more_tensors.items() if n != LOG_VARIANCE or not own.has_log_variance}
         datasets.append(_Usable(samples, numbers, own))
-        sources.append(replace(Source.of(samples), size=len(numbers), left_out=dict(left_out), tensors=tensors))
-        shapes.append(batching.cropped(facts.latent_shape[numbers]))
+        sources.append(replace(Source.of(samples), size=len(numbers), left_out=left_out, tensors=tensors))
+        shapes.append(own_shapes)
     opened = (dataset.samples for dataset in datasets)
     prompt = shared_prompt({each.path: each.dataset.manifest if each.dataset else None for each in opened})
-    if len(channels := np.unique(np.concatenate(shapes)[:, 0])) > 1:
+    used = np.unique(np.concatenate([own[np.flatnonzero(histogram(which))] for own, which in shapes]), axis=0)
+    if len(channels := np.unique(used[:, 0])) > 1:
         raise UsageError(
             f"The latents of {', '.join(source.path for source in sources)} have {channels.tolist()} channels. "
             "Datasets that are read together must come from the same encoders."
@@ -110,9 +108,30 @@ def _prepare(
 
     collate = partial(_collate, datasets, batching, prompt, training)
     if batching.max_seq_length is not None:
-        lengths = [batching.pack_share(batching.tokens(each)) for each in shapes]
+        lengths = [narrow(batching.pack_share(batching.tokens(own)))[which] for own, which in shapes]
         return Feed(sources, collate, lengths=lengths, capacity=batching.pack_capacity)
-    return Feed(sources, collate, shapes=shapes if batching.bucketed else None)
+    if not batching.bucketed:
+        return Feed(sources, collate)
+    # A shape's place among the sorted shapes stands for it.
+    places = {tuple(shape): place for place, shape in enumerate(used.tolist())}
+    own_places = (np.array([places.get(tuple(shape), 0) for shape in own.tolist()]) for own, _ in shapes)
+    return Feed(
+        sources, collate, shapes=[narrow(own)[which, None] for own, (_, which) in zip(own_places, shapes, strict=True)]
+    )
+
+
+def _sift(
+    samples: Samples, batching: Batching, least_score: float | None
+) -> tuple[Ints | range, tuple[Ints, Ints], dict[str, int]]:
+    """The usable samples' numbers; the cropped shapes, with which of them each has; and the others' reasons."""
+    facts = samples.diffusion_facts()
+    low = facts.valid & (facts.aesthetic_score < np.float32(-np.inf if least_score is None else least_score))
+    long = facts.valid & ~low & (batching.tokens(facts.shapes) > batching.longest)[facts.shape_numbers]
+    left_out = Counter(facts.reason[~facts.valid]) + Counter(low_score=int(low.sum()), too_long=int(long.sum()))
+    shapes, which, usable = batching.cropped(facts.shapes), facts.shape_numbers, facts.valid & ~low & ~long
+    if not left_out:
+        return range(len(samples)), (shapes, which), {}
+    return counting(len(samples))[usable], (shapes, which[usable]), dict(left_out)
 
 
 def _chooser_of(samples: Samples, chooser: Chooser, training: bool) -> Chooser:

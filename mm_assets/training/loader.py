@@ -4,7 +4,7 @@ A task supplies only a `Feed`: how many samples each dataset has, and a function
 
     def clip_loader(path, batch_size, *, split="train", image_size=224, **options: Unpack[LoaderOptions]) -> Loader:
         def prepare(paths: list[Any], training: bool) -> Feed:
-            datasets = [open_dataset(path, split) for path in paths]
+            datasets = [open_samples(path, split) for path in paths]
             sources = [Source.of(one) for one in datasets]
             return Feed(sources, ClipBatches(datasets, image_size, training))
 
@@ -16,6 +16,7 @@ from __future__ import annotations
 import logging
 import operator
 import weakref
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,12 +24,12 @@ from typing import Any, TypedDict, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.training.blend import Paths, read_blend, resumed_paths
 from mm_assets.training.more_tensors import require_same_tensors
+from mm_assets.training.narrow import Ints, Numbering, joined, narrow, parts
 from mm_assets.training.order import Draw, Epoch, Order, Remainder, deal
 from mm_assets.training.passes import Batches, Pass, Requests
 from mm_assets.training.samples import Samples
@@ -67,9 +68,9 @@ class Feed:
 
     sources: Sequence[Source]
     collate: Callable[[Rows], Batch]
-    lengths: Sequence[NDArray[np.integer[Any]]] | None = None  # to pack: [size] for each source, 1 to `capacity`
+    lengths: Sequence[Ints] | None = None  # to pack: [size] for each source, 1 to `capacity`
     capacity: int = 0
-    shapes: Sequence[NDArray[np.integer[Any]]] | None = None  # to batch equal shapes: [size, k] for each source
+    shapes: Sequence[Ints] | None = None  # to batch equal shapes: [size, k] for each source
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -313,9 +314,9 @@ class Loader(DataLoader[Batch]):
             self.seed,
             self.shuffle,
             weights,
-            lengths=None if feed.lengths is None else np.concatenate(feed.lengths).astype(np.int64),
+            lengths=None if feed.lengths is None else narrow(np.concatenate(feed.lengths)),
             capacity=feed.capacity,
-            buckets=None if feed.shapes is None else _number_rows(np.concatenate(feed.shapes)),
+            buckets=None if feed.shapes is None else _number_rows(feed.shapes),
             bucket_size=0 if feed.shapes is None else self.rows,
             training=self.training,
         )
@@ -345,9 +346,10 @@ class Loader(DataLoader[Batch]):
 
     def _pass(self, number: int, position: int) -> Pass:
         if self._planned is None or self._planned[0] != number:
+            self._planned = None  # so that its memory is free for the next
             self._planned = number, self._order.epoch(number)
         epoch = self._planned[1]
-        first = int(np.searchsorted(epoch.bounds, position, side="right")) - 1
+        first = bisect_right(epoch.bounds, position) - 1
         bucketed = self._order.buckets is not None
         groups, per_batch = len(epoch.bounds) - 1 - first, 1 if bucketed else self.rows
         mine = deal(groups, per_batch, self.rank, self.world_size, self.remainder, self.full_batches)
@@ -379,12 +381,13 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _number_rows(shapes: NDArray[np.integer[Any]]) -> NDArray[np.int64]:
-    """Equal numbers for equal rows. Column by column, as `np.unique` over rows is slow at a million of them."""
-    numbers = np.zeros(len(shapes), np.int64)
-    for column in shapes.T:
-        numbers = np.unique(numbers * (int(column.max(initial=0)) + 1) + column, return_inverse=True)[1]
-    return numbers
+def _number_rows(shapes: Sequence[Ints]) -> Ints:
+    """Each row's place among the sorted distinct rows."""
+    number = Numbering()
+    found = joined((number(each[part]) for each in shapes for part in parts(len(each))), sum(map(len, shapes)))
+    rows = number.rows
+    places: Ints = narrow(np.argsort(sorted(range(len(rows)), key=rows.__getitem__)))[found]
+    return places
 
 
 def _unchanged(batch: Any) -> Any:

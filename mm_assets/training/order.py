@@ -8,13 +8,16 @@ seed, the epoch's number and the datasets, never on ranks or workers, and every 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mm_assets.training.packing import Ints, plan_packs
+from mm_assets.training.narrow import Ints, Ranking, counting, histogram, narrow, parts, running_totals
+from mm_assets.training.packing import plan_packs
 
 Remainder = Literal["drop", "repeat", "keep"]
 
@@ -36,17 +39,20 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Epoch:
-    """Samples in order, as parallel arrays. Group `g` is `bounds[g]:bounds[g + 1]`."""
+    """Samples in order, numbered over the datasets end to end. Group `g` is `bounds[g]:bounds[g + 1]`."""
 
-    sources: Ints
     samples: Ints
-    passes: Ints
-    bounds: Ints
+    passes: Ints  # for each of `samples`, how often its dataset has been gone through
+    bounds: Ints | range
+    firsts: Sequence[int]  # the number of each dataset's first sample
     seed: int
 
     def draws(self, start: int, stop: int) -> list[Draw]:
-        columns = (column[start:stop].tolist() for column in (self.sources, self.samples, self.passes))
-        return [Draw(source, sample, epoch, self.seed) for source, sample, epoch in zip(*columns, strict=True)]
+        pairs = zip(self.samples[start:stop].tolist(), self.passes[start:stop].tolist(), strict=True)
+        return [
+            Draw(source := bisect_right(self.firsts, sample) - 1, sample - self.firsts[source], epoch, self.seed)
+            for sample, epoch in pairs
+        ]
 
 
 @dataclass(frozen=True)
@@ -81,24 +87,20 @@ class Order:
     def epoch(self, number: int) -> Epoch:
         # Every pass of an evaluation without shuffling is the same one, so that they can be compared.
         number = number if self.shuffle or self.training else 0
-        quotas = self.quotas()
-        parts = [self._take(source, number * quota, quota) for source, quota in enumerate(quotas)]
-        sources = np.repeat(np.arange(len(quotas)), quotas)
-        samples, passes = (np.concatenate(column) for column in zip(*parts, strict=True))
-        order = np.arange(len(self))
-        if self.shuffle and len(quotas) > 1:
-            order = np.random.default_rng([_BLEND, number, self.seed]).permutation(order)
-        flat = ((np.cumsum(self.sizes) - self.sizes)[sources] + samples)[order]
+        firsts = [0, *accumulate(self.sizes)][:-1]
+        samples, passes = self._drawn(number, firsts)
+        if self.shuffle and len(firsts) > 1:
+            for column in (samples, passes):
+                np.random.default_rng([_BLEND, number, self.seed]).shuffle(column)
 
         rng = np.random.default_rng([_GROUPS, number, self.seed])
-        bounds = np.arange(len(self) + 1)
         if self.lengths is not None:
-            grouped, bounds = plan_packs(self.lengths[flat], self.capacity, rng)
-            order = order[grouped]
+            order, bounds = plan_packs(self.lengths[samples], self.capacity, rng)
         elif self.buckets is not None:
-            grouped, bounds = _fill_buckets(self.buckets[flat], self.bucket_size, rng if self.shuffle else None)
-            order = order[grouped]
-        return Epoch(sources[order], samples[order], passes[order], bounds, self.seed)
+            order, bounds = _fill_buckets(self.buckets[samples], self.bucket_size, rng if self.shuffle else None)
+        else:
+            return Epoch(samples, passes, range(len(self) + 1), firsts, self.seed)
+        return Epoch(samples[order], passes[order], bounds, firsts, self.seed)
 
     def digest(self) -> str:
         """Equal for two orders in which `consumed_samples` means the same."""
@@ -106,44 +108,76 @@ class Order:
         digest = hashlib.sha256(repr(settings).encode())
         for array in (self.lengths, self.buckets):
             if array is not None:
-                digest.update(array.astype("<i8").tobytes())
+                for part in parts(len(array)):
+                    digest.update(array[part].astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
-    def _take(self, source: int, start: int, count: int) -> tuple[Ints, Ints]:
-        """Part of a dataset's endless run of shuffled passes, so no sample comes twice before all have come once."""
-        if count == 0:
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        size = self.sizes[source]
-        passes = np.arange(start, start + count) // size
-        runs = [
-            np.random.default_rng([_PASS, source, number, self.seed]).permutation(size)
-            if self.shuffle
-            else np.arange(size)
-            for number in range(passes[0], passes[-1] + 1)
-        ]
-        return np.concatenate(runs)[start % size :][:count], passes
+    def _drawn(self, number: int, firsts: Sequence[int]) -> tuple[Ints, Ints]:
+        """An epoch's samples and their passes, dataset by dataset.
+
+        Each dataset is an endless run of shuffled passes, so no sample comes twice before all have come once.
+        """
+        samples, passes, counts, filled = np.empty(len(self), np.min_scalar_type(len(self))), [], [], 0
+        for source, (size, quota) in enumerate(zip(self.sizes, self.quotas(), strict=True)):
+            start, stop = number * quota, (number + 1) * quota
+            while start < stop:
+                turn, skipped = divmod(start, size)
+                run = np.arange(firsts[source], firsts[source] + size, dtype=samples.dtype)
+                if self.shuffle:
+                    np.random.default_rng([_PASS, source, turn, self.seed]).shuffle(run)
+                count = min(size - skipped, stop - start)
+                samples[filled : filled + count] = run[skipped : skipped + count]
+                start, filled = start + count, filled + count
+                passes.append(turn)
+                counts.append(count)
+        return samples, np.repeat(narrow(np.array(passes, np.int64)), np.array(counts, np.int64))
 
 
 def _fill_buckets(buckets: Ints, size: int, rng: np.random.Generator | None) -> tuple[Ints, Ints]:
     """Batches of at most `size` samples of one bucket each, as `(order, bounds)`."""
-    order = np.argsort(buckets, kind="stable")
-    within = np.arange(len(order)) - np.searchsorted(buckets[order], buckets[order])
-    batches = np.cumsum(within % size == 0) - 1
-    if rng is not None and len(order):
-        batches = rng.permutation(batches[-1] + 1)[batches]
-    return order[np.argsort(batches, kind="stable")], np.concatenate([[0], np.cumsum(np.bincount(batches))])
+    counts = histogram(buckets)
+    batches = -(-counts // size)
+    ends = np.cumsum(batches)
+    # Numbered bucket by bucket, batch `b` comes in place `places[b]`.
+    places = counting(int(ends[-1]))
+    if rng is not None:
+        rng.shuffle(places)
+    sizes = np.full(len(places), size, np.min_scalar_type(size))
+    sizes[places[ends[counts > 0] - 1]] = (counts[counts > 0] - 1) % size + 1
+    bounds, order, rank = running_totals(sizes), counting(len(buckets)), Ranking(len(counts))
+    for part in parts(len(buckets)):
+        batch, within = np.divmod(rank(buckets[part]), size)
+        order[bounds[places[(ends - batches)[buckets[part]] + batch]] + within] = np.arange(part.start, part.stop)
+    return order, bounds
 
 
 @dataclass(frozen=True)
 class Deal:
-    """One rank's batches. Batch `b` is the groups `starts[b]:stops[b]`; a number past the last group wraps round."""
+    """One rank's share of `groups` groups: `whole` steps of one batch a rank, then the steps of `last` groups."""
 
-    starts: Ints
-    stops: Ints
-    taken: Ints  # how many groups all ranks together have passed after each batch
+    groups: int
+    batch_size: int
+    rank: int
+    world_size: int
+    whole: int
+    last: Sequence[int]
 
     def __len__(self) -> int:
-        return len(self.starts)
+        return self.whole + sum(size > self.rank for size in self.last)
+
+    def __iter__(self) -> Iterator[tuple[range, int]]:
+        """Each batch's groups, and how many all ranks together have passed after it.
+
+        A number past the last group wraps round.
+        """
+        taken, steps = 0, self.whole + len(self.last)
+        for step in range(steps):
+            size = self.batch_size * self.world_size if step < self.whole else self.last[step - self.whole]
+            each, extra = divmod(size, self.world_size)
+            start, taken = taken + self.rank * each + min(self.rank, extra), taken + size
+            if size > self.rank:
+                # The last step ends the epoch, whether it dropped groups or repeated some.
+                yield range(start, start + each + (self.rank < extra)), taken if step < steps - 1 else self.groups
 
 
 def deal(groups: int, batch_size: int, rank: int, world_size: int, remainder: Remainder, full_batches: bool) -> Deal:
@@ -154,21 +188,12 @@ def deal(groups: int, batch_size: int, rank: int, world_size: int, remainder: Re
     """
     step = batch_size * world_size
     whole, rest = divmod(groups, step)
-    sizes = np.full(whole + (rest > 0), step, np.int64)
+    last = []
     if rest:
         if remainder == "keep" or (rest >= world_size and not full_batches):
-            sizes[-1] = rest
+            last = [rest]
         elif whole and batch_size > 1 and not full_batches:
-            sizes[-2:] = step + rest - world_size, world_size
+            whole, last = whole - 1, [step + rest - world_size, world_size]
         elif remainder == "repeat":
-            sizes[-1] = step if full_batches else world_size
-        else:
-            sizes = sizes[:-1]
-    taken = np.cumsum(sizes)
-    each, extra = np.divmod(sizes, world_size)
-    starts = taken - sizes + rank * each + np.minimum(rank, extra)
-    stops = starts + each + (rank < extra)
-    # The last step ends the epoch, whether it dropped groups or repeated some.
-    taken[-1:] = groups
-    mine = stops > starts
-    return Deal(starts[mine], stops[mine], taken[mine])
+            last = [step if full_batches else world_size]
+    return Deal(groups, batch_size, rank, world_size, whole, last)

@@ -10,9 +10,8 @@ import random
 from bisect import bisect_left, bisect_right
 
 import numpy as np
-from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from mm_assets.training.narrow import Ints, Ranking, counting, histogram, narrow, parts, running_totals
 
 # How many distinct lengths one subset-sum considers. With more to choose from, an exact fit comes well before this.
 CANDIDATES = 40
@@ -27,23 +26,31 @@ def plan_packs(lengths: Ints, capacity: int, rng: np.random.Generator) -> tuple[
         return np.zeros(0, np.int64), np.zeros(1, np.int64)
     if lengths.min() < 1 or lengths.max() > capacity:
         raise ValueError(f"lengths from {lengths.min()} to {lengths.max()} cannot be packed into {capacity} tokens")
-    unit = int(np.gcd.reduce(lengths))
-    lengths = lengths // unit
-    distinct, counts = np.unique(lengths, return_counts=True)
-    left = dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+    counts = histogram(lengths)
+    distinct = np.flatnonzero(counts)
+    unit = int(np.gcd.reduce(distinct))
+    left = dict(zip((distinct // unit).tolist(), counts[distinct].tolist(), strict=True))
     patterns, repeats = _patterns(left, capacity // unit, random.Random(int(rng.integers(2**63))))
 
     sizes = np.array([len(pattern) for pattern in patterns])
-    packs = rng.permutation(np.repeat(np.arange(len(patterns)), repeats))
-    bounds = np.concatenate([[0], np.cumsum(sizes[packs])])
-    pattern_starts = np.cumsum(sizes) - sizes
-    places = np.arange(len(lengths)) + np.repeat(pattern_starts[packs] - bounds[:-1], sizes[packs])
-    wanted = np.array([length for pattern in patterns for length in pattern])[places]
+    packs = np.repeat(counting(len(patterns)), repeats)
+    rng.shuffle(packs)
+    bounds = running_totals(narrow(sizes)[packs])
 
     # The k-th place that wants a length gets the k-th sequence of that length, in a random order.
-    shuffled = rng.permutation(len(lengths))
-    order = np.empty(len(lengths), np.int64)
-    order[np.argsort(wanted, kind="stable")] = shuffled[np.argsort(lengths[shuffled], kind="stable")]
+    order, firsts = counting(len(lengths)), np.cumsum(counts) - counts
+    rng.shuffle(order)
+    by_length, rank = np.empty_like(order), Ranking(len(counts))
+    for part in parts(len(order)):
+        own = lengths[order[part]]
+        by_length[firsts[own] + rank(own)] = order[part]
+    listed = narrow(np.array([length * unit for pattern in patterns for length in pattern]))
+    pattern_starts, rank = np.cumsum(sizes) - sizes, Ranking(len(counts))
+    for part in parts(len(order)):
+        places = np.arange(part.start, part.stop, dtype=bounds.dtype)
+        pack = np.searchsorted(bounds, places, side="right") - 1
+        wanted = listed[pattern_starts[packs[pack]] + (places - bounds[pack])]
+        order[part] = by_length[firsts[wanted] + rank(wanted)]
     return order, bounds
 
 

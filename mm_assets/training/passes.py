@@ -32,12 +32,12 @@ class Pass:
 
     def requests(self) -> Iterator[Request]:
         bounds = self.epoch.bounds
-        for start, stop, taken in zip(self.deal.starts, self.deal.stops, self.deal.taken, strict=True):
+        for groups, taken in self.deal:
             rows = []
-            for number in range(self.first + start, self.first + stop):
+            for number in range(self.first + groups.start, self.first + groups.stop):
                 group = number % (len(bounds) - 1)
-                begin = self.position if number == self.first else bounds[group]
-                rows.append(self.epoch.draws(begin, bounds[group + 1]))
+                begin = self.position if number == self.first else int(bounds[group])
+                rows.append(self.epoch.draws(begin, int(bounds[group + 1])))
             if self.bucketed:
                 rows = [[draw] for draw in rows[0]]
             yield rows, self.before + int(bounds[self.first + taken])

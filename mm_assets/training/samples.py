@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import glob
 import hashlib
+import json
 import operator
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, SupportsIndex
@@ -24,14 +26,17 @@ from mm_assets.shards.dataset import Dataset, NotFound, find_version
 from mm_assets.shards.foreign import cached_scan, find_tars, sample_places
 from mm_assets.shards.layouts import MORE_TENSORS, as_score, read_diffusion
 from mm_assets.shards.ranges import RangeReader, TarFile
+from mm_assets.shards.tar import BLOCK
 from mm_assets.storage import open_storage
 from mm_assets.training.members import decode_sample
 from mm_assets.training.messages import message_fields
 from mm_assets.training.more_tensors import decode_tensors, dtypes_of
+from mm_assets.training.narrow import Filling, Ints, Numbering
 from mm_assets.urls import is_url, public_url
 
 Location = str | os.PathLike[str]
 
+_KEY_FIELD = b'{"key":"'
 _FACTS = pa.schema(
     {
         "latent_shape": pa.list_(pa.int32()),
@@ -45,18 +50,26 @@ _FACTS = pa.schema(
 class DiffusionFacts:
     """What planning an epoch needs to know of each sample."""
 
-    latent_shape: NDArray[np.int32]
-    """`[N, 4]`: C, T, H, W."""
+    shapes: NDArray[np.int32]
+    """The distinct shapes of the latents, `[M, 4]`: C, T, H, W."""
+    shape_numbers: Ints
+    """`[N]`, into `shapes`."""
     aesthetic_score: NDArray[np.float32]
     valid: NDArray[np.bool_]
     reason: NDArray[np.object_]
     """`non_finite`, `out_of_range` or `unreadable`; empty where the sample is valid."""
 
+    @property
+    def latent_shape(self) -> NDArray[np.int32]:
+        """`[N, 4]`."""
+        return self.shapes[self.shape_numbers]
+
 
 class Samples:
     """The samples of one split, by number or by key. Made by `open_dataset`.
 
-    Keys and places are held in flat arrays, which a loader's forked workers share without copying.
+    Places and keys are held in flat arrays, which forked workers share without copying. The keys of a dataset of ours
+    are read only when they are asked for: a loader finds each in its sample.
     """
 
     def __init__(
@@ -66,7 +79,7 @@ class Samples:
         dataset: Dataset | None,
         tars: Sequence[TarFile],
         counts: Sequence[int],
-        places: pa.Table,
+        places: Iterable[pa.Table],
         cache_dir: Location | None,
     ) -> None:
         self.path = path
@@ -79,8 +92,8 @@ class Samples:
         """The dtype of each tensor but the latent and the text."""
         self._tars = list(tars)
         self._starts = [0, *np.cumsum(counts).tolist()]
-        self._keys = places["key"].cast(pa.large_string()).combine_chunks()
-        self._offsets, self._sizes = places["offset"].to_numpy(), places["size"].to_numpy()
+        self._offsets, self._sizes = _in_blocks(places, self._starts[-1], path)
+        self._keys = None if dataset else _flat(pa.concat_tables(places)["key"])
         self._reader = RangeReader(cache_dir)
 
     def __repr__(self) -> str:
@@ -106,7 +119,7 @@ class Samples:
                     f"There is no sample {public_url(item)!r} in the {self.split or 'whole'} split of {self.path}."
                 )
             item = found[0]
-        key, files = self.key(item), self.files(item)
+        key, files = self.read(item)
         if tensors := self.decode_tensors(item, files):
             files.pop(MORE_TENSORS, None)
         try:
@@ -136,13 +149,27 @@ class Samples:
         return tensors
 
     def key(self, i: SupportsIndex) -> str:
-        key: str = self._keys[self._position(i)].as_py()
+        key: str = self.load_keys()[self._position(i)].as_py()
         return key
+
+    def load_keys(self) -> pa.Array:
+        if self._keys is None:
+            assert self.dataset
+            self._keys = _flat(self.dataset.index(["key"], self.split)["key"])
+        return self._keys
+
+    def read(self, i: SupportsIndex) -> tuple[str, dict[str, bytes]]:
+        """A sample's `key` and `files`."""
+        files = self.files(i)
+        if self._keys is None and (info := files.get("json", b"")).startswith(_KEY_FIELD):
+            with suppress(ValueError):
+                return json.JSONDecoder().raw_decode(info.decode(), len(_KEY_FIELD) - 1)[0], files
+        return self.key(i), files
 
     def files(self, i: SupportsIndex) -> dict[str, bytes]:
         """The members undecoded, by suffix without leading dots."""
         i = self._position(i)
-        return self._reader.files(self._tar(i), int(self._offsets[i]), int(self._sizes[i]))
+        return self._reader.files(self._tar(i), BLOCK * int(self._offsets[i]), BLOCK * int(self._sizes[i]))
 
     def shard(self, i: SupportsIndex) -> str:
         """The path or URL of the tar that holds a sample."""
@@ -162,29 +189,31 @@ class Samples:
         if self.dataset is not None:
             return self.dataset.manifest.fingerprint
         tars = ascii([(tar.name, tar.size) for tar in self._tars]).encode()
-        return hashlib.sha256(tars + self._offsets.astype("<i8").tobytes()).hexdigest()[:32]
+        return hashlib.sha256(tars + (BLOCK * self._offsets.astype("<i8")).tobytes()).hexdigest()[:32]
 
     def diffusion_facts(self) -> DiffusionFacts:
         """From the index; for others' tars, from one scan of each, which is cached."""
+        tables: Iterable[pa.Table]
         if self.dataset is None:
-            scans = (cached_scan(tar, "diffusion-2", partial(self._scan, n)) for n, tar in enumerate(self._tars))
-            table = pa.concat_tables(scans)
-            reason = table["reason"].to_numpy()
+            tables = [cached_scan(tar, "diffusion-2", partial(self._scan, n)) for n, tar in enumerate(self._tars)]
+            reason = pa.concat_tables(tables)["reason"].to_numpy()
             if (reason == "unreadable").all():
                 self._explain_unreadable()
+            valid = reason == ""
         elif self.task != "diffusion":
             raise UsageError(f"{self.path} is a `{self.task}` dataset and has no latents. Use {self.task}_loader.")
         else:
             scored = [name] if (name := score_column(self.dataset.columns())) else []
-            table = self.dataset.index(["latent_shape", *scored], self.split)
-            table = table.rename_columns(dict.fromkeys(scored, "aesthetic_score"))
-            reason = np.full(len(self), "", object)
-        return DiffusionFacts(
-            latent_shape=pc.list_flatten(table["latent_shape"]).to_numpy().reshape(-1, 4),
-            aesthetic_score=_scores(table),
-            valid=reason == "",
-            reason=reason,
-        )
+            tables = self.dataset.index_parts(["latent_shape", *scored], self.split)
+            tables = (table.rename_columns(dict.fromkeys(scored, "aesthetic_score")) for table in tables)
+            reason, valid = np.broadcast_to(np.array("", object), len(self)), np.broadcast_to(True, len(self))
+        number, numbers, scores, start = Numbering(), Filling(len(self)), np.zeros(len(self), np.float32), 0
+        for table in filter(len, tables):
+            numbers.add(number(pc.list_flatten(table["latent_shape"]).to_numpy().reshape(-1, 4)))
+            if "aesthetic_score" in table.column_names:
+                scores[start : start + len(table)] = _scores(table["aesthetic_score"])
+            start += len(table)
+        return DiffusionFacts(np.array(number.rows, np.int32), numbers.array, scores, valid, reason)
 
     def _undecodable(self, i: SupportsIndex, problem: object) -> DatasetError:
         return DatasetError(f"The sample {self.key(i)!r} in {self.shard(i)} cannot be decoded: {problem}")
@@ -215,7 +244,7 @@ class Samples:
 
     @cached_property
     def _by_key(self) -> Any:
-        return pc.array_sort_indices(self._keys).to_numpy()
+        return pc.array_sort_indices(self.load_keys()).to_numpy()
 
     def _position(self, i: SupportsIndex) -> int:
         number = operator.index(i)
@@ -227,10 +256,24 @@ class Samples:
         return self._tars[bisect_right(self._starts, i) - 1]
 
 
-def _scores(table: pa.Table) -> NDArray[np.float32]:
-    if "aesthetic_score" not in table.column_names:
-        return np.zeros(len(table), np.float32)
-    column = table["aesthetic_score"]
+def _in_blocks(places: Iterable[pa.Table], count: int, path: str) -> tuple[Ints, Ints]:
+    """The offsets and sizes of `count` samples, in tar blocks."""
+    offsets, sizes = Filling(count), Filling(count)
+    for table in places:
+        if (count := count - len(table)) < 0:
+            break
+        offsets.add(table["offset"].to_numpy() // BLOCK)
+        sizes.add(table["size"].to_numpy() // BLOCK)
+    if count:
+        raise DatasetError(f"The index and the manifest of {path} disagree. Run `mm-assets verify` on it.")
+    return offsets.array, sizes.array
+
+
+def _flat(keys: pa.ChunkedArray) -> pa.Array:
+    return keys.cast(pa.large_string()).combine_chunks()
+
+
+def _scores(column: pa.ChunkedArray) -> NDArray[np.float32]:
     if pa.types.is_string(column.type):
         return np.array([as_score(text) for text in column.to_pylist()], np.float32)
     return np.asarray(column.cast(pa.float32(), safe=False).fill_null(0).to_numpy())
@@ -245,6 +288,16 @@ def open_dataset(
     pattern, or a list of those), on disk or at a URL. `current` is resolved once, so a rebuild changes nothing under
     a running trainer. With `cache_dir`, each sample that is read is kept there on local disk.
     """
+    samples = open_samples(path, split, cache_dir)
+    # Now, or each of a DataLoader's workers would read them for itself.
+    samples.load_keys()
+    return samples
+
+
+def open_samples(
+    path: Location | Sequence[Location], split: str | None = "train", cache_dir: Location | None = None
+) -> Samples:
+    """`open_dataset` for a loader, which needs no list of the keys."""
     typed = os.fspath(path).split("\n") if isinstance(path, str | os.PathLike) else [os.fspath(one) for one in path]
     if not typed or not all(typed):
         raise NotFound("No dataset was given: the path is empty.")
@@ -265,7 +318,7 @@ def open_dataset(
     fixed = "\n".join(map(public_url, places))
     if not any(map(len, scans)):
         raise NotFound(f"The tars at {fixed} hold no samples. WebDataset members are named NAME.SUFFIX.")
-    return Samples(fixed, split, None, tars, [len(scan) for scan in scans], pa.concat_tables(scans), cache_dir)
+    return Samples(fixed, split, None, tars, [len(scan) for scan in scans], scans, cache_dir)
 
 
 def _absolute(place: str) -> str:
@@ -285,8 +338,5 @@ def _published(dataset: Dataset, split: str | None, cache_dir: Location | None) 
     if not is_url(dataset.path):
         for tar in tars:
             tar.check_size()
-    places = dataset.index(["key", "offset", "size"], split)
-    counts = [shard.samples for shard in shards]
-    if len(places) != sum(counts):
-        raise DatasetError(f"The index and the manifest of {dataset.path} disagree. Run `mm-assets verify` on it.")
+    counts, places = [shard.samples for shard in shards], dataset.index_parts(["offset", "size"], split)
     return Samples(dataset.path, split, dataset, tars, counts, places, cache_dir)

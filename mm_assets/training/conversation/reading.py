@@ -23,7 +23,7 @@ from mm_assets.sources.locator import Locator
 from mm_assets.sources.rows import SourceRow, read_rows
 from mm_assets.training.loader import Source
 from mm_assets.training.more_tensors import Tensors
-from mm_assets.training.samples import Samples, open_dataset
+from mm_assets.training.samples import Samples, open_samples
 from mm_assets.urls import is_url, public_url
 
 SOURCE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet")
@@ -57,7 +57,7 @@ def open_conversations(
     check_media: bool,
 ) -> Conversations:
     if not (isinstance(path, str) and path.lower().removesuffix(".gz").endswith(SOURCE_SUFFIXES)):
-        return Built(open_dataset(path, split, cache_dir))
+        return Built(open_samples(path, split, cache_dir))
     source = {"path": _absolute(path), "root": None if media_root is None else _absolute(os.fspath(media_root))}
     settings = {"name": "direct", "task": "conversation", "source": source, "output": "none", "validation": validation}
     return Direct(make_recipe(settings, Path.cwd(), "What conversation_loader was given"), split, check_media)
@@ -73,10 +73,10 @@ class Built:
         self.source = Source.of(samples)
 
     def read(self, number: int) -> Stored:
-        files = self._samples.files(number)
+        key, files = self._samples.read(number)
         info = json.loads(files["json"])
         media, tensors = [files[name] for name in info["files"]], self._samples.decode_tensors(number, files)
-        return Stored(self._samples.key(number), info["conversation"], media, tensors)
+        return Stored(key, info["conversation"], media, tensors)
 
 
 class Direct:
