@@ -51,7 +51,7 @@ def build_text(result: BuildResult) -> str:
     if result.time:
         spent = ", ".join(f"{activity} {seconds:.1f} s" for activity, seconds in result.time.items())
         busy = "" if result.encoder_busy is None else f" The encoders were busy {result.encoder_busy:.0%} of the time."
-        lines += [f"Time: {spent}.{busy}", f"  {result.advice}"]
+        lines += [f"Time: {spent}.{busy}", *([f"  {result.advice}"] if result.advice else [])]
     return "\n".join([*lines, f"Version {result.version}: {result.path}", *_warning_lines(result.warnings)])
 
 

@@ -13,7 +13,7 @@ from mm_assets.encoders.models import Model
 from mm_assets.engine.freshness import Freshness, pending_in
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import Plan
-from mm_assets.engine.progress import Due, Listener
+from mm_assets.engine.progress import Due, Listener, spending
 from mm_assets.engine.receipts import Receipt
 from mm_assets.engine.running import StageCall, output_of, require_planned
 from mm_assets.engine.stage import Stage
@@ -83,7 +83,8 @@ class Driver:
         while phase := next_phase(pipeline, pending):
             if is_whole := is_whole_due(pipeline, phase):
                 self._listener.note(f"{pipeline.whole.name}: looking at all shards.")
-                decide()
+                with spending(self._listener, "compare"):
+                    decide()
             else:
                 self.take(phase)
                 yield phase

@@ -38,9 +38,15 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 def read_document(storage: Storage, path: str, kind: type[T]) -> T | None:
     """None if the file is lost or damaged: all that a document says can be worked out again."""
     try:
-        content = storage.read(path)
+        return parse_document(storage.read(path), kind)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def parse_document(content: bytes, kind: type[T]) -> T | None:
+    try:
         document: T = _adapter(kind).validate_json(content)  # type: ignore[arg-type]
-    except (FileNotFoundError, NotADirectoryError, ValidationError):
+    except ValidationError:
         return None
     seal = _SEAL.match(content)
     return None if seal and seal[1] != _seal(content[seal.end() :]) else document

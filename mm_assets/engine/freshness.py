@@ -7,16 +7,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
+from mm_assets.engine.catalog import CATALOG
 from mm_assets.engine.documents import across
 from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import Plan
+from mm_assets.engine.receipt_copies import ReceiptReader, all_receipts, stage_folders
 from mm_assets.engine.receipts import DECISION, SEEN, Receipt, lock_name, read_receipt, read_rejects, write_receipt
 from mm_assets.engine.stage import Aftermath, WholeStage
-from mm_assets.engine.versions import KeptFiles
+from mm_assets.engine.versions import KeptFiles, version_numbers
 from mm_assets.fingerprints import fingerprint
 from mm_assets.storage import LockHeld, Storage, StoredFile, confirmed
+from mm_assets.storage.listed import ListedStorage, listed
 
 NEW = "not built yet"
 CHANGED = "its rows, files or settings changed"
@@ -42,8 +46,12 @@ class Freshness:
     pipeline: Pipeline
     plan: Plan
     restamp: bool = False
-    """Write down the new stamps of files that were copied, so that they are hashed only once."""
+    """Write down what spares the next look work: the new stamps of files that were copied, and the receipts' copies.
+
+    The caller holds the plan's lock.
+    """
     _tars: dict[StoredFile, StoredFile | None] = field(default_factory=dict)
+    _read: ReceiptReader | None = None
 
     def expected(self, stage: str, shard: str, fresh: dict[str, Receipt]) -> str:
         """The fingerprint that the stage's receipt has when it is up to date."""
@@ -52,7 +60,8 @@ class Freshness:
 
     def state(self, shard: str, until: str | None = None, retries: bool = True) -> ShardState:
         """Without `retries`, a receipt is fresh even if some of its rows are due for another try."""
-        state, read = ShardState(), functools.cache(lambda stage: read_receipt(self.storage, stage, shard))
+        reader = self._read or partial(read_receipt, self.storage)
+        state, read = ShardState(), functools.cache(lambda stage: reader(stage, shard))
         for stage in self.pipeline:
             receipt = read(stage.name)
             if receipt is None:
@@ -77,7 +86,9 @@ class Freshness:
         With `hindsight`, what the later stages have found can do that too.
         """
         names, whole = list(self.plan.by_name), self.pipeline.whole
-        states = dict(zip(names, across(self.storage, self.state, names), strict=True))
+        storage = listed(self.storage, self._folders())
+        look = replace(self, storage=storage, _read=all_receipts(storage, self.plan, keep=self.restamp))
+        states = dict(zip(names, across(storage, look.state, names), strict=True))
         is_done = whole and states and all(whole.name in state.fresh for state in states.values())
         if whole and is_done and not self._still_holds(whole, states, hindsight):
             del states[names[0]].fresh[whole.name]
@@ -101,6 +112,11 @@ class Freshness:
                     {each["key"]: each["reason"] for each in read_rejects(self.storage, receipt)} if receipt else {}
                 )
         return Aftermath(reasons, self.pipeline.last in state.fresh)
+
+    def _folders(self) -> Iterator[str]:
+        """Those with the files that fresh receipts name."""
+        yield from (*stage_folders(self.plan), CATALOG)
+        yield from (f"versions/{number}" for number in version_numbers(self.storage)[-1:])
 
     def _still_holds(self, whole: WholeStage, states: Mapping[str, ShardState], hindsight: bool) -> bool:
         receipts, later = [state.fresh[whole.name] for state in states.values()], self.pipeline.after(whole.name)
@@ -136,9 +152,11 @@ class Freshness:
         return self._tars[file]
 
     def _copies(self, file: StoredFile) -> Iterator[StoredFile]:
-        if not file.path.startswith("versions/"):
-            yield file
-        yield from (replace(file, path=path) for path in self._kept.paths(file.sha256))
+        in_work = [] if file.path.startswith("versions/") else [file]
+        published = (replace(file, path=path) for path in self._kept.paths(file.sha256))
+        # Asking first for a tar that publishing has removed would cost a request for each shard.
+        is_gone = isinstance(self.storage, ListedStorage) and self.storage.listed_tag(file.path) is None
+        return chain(published, in_work) if is_gone else chain(in_work, published)
 
     def _located(self, receipt: Receipt) -> Receipt | None:
         files: dict[str, StoredFile] = {}

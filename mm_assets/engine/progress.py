@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 from mm_assets.engine.plan import Plan
 from mm_assets.engine.receipts import Receipt
@@ -47,6 +49,18 @@ class Listener:
         """A stage has done a shard."""
         for other in self.others:
             other.finished(receipt)
+
+    def spent(self, activity: str, seconds: float) -> None:
+        """The build has waited so long for something that is no shard's, such as planning."""
+        for other in self.others:
+            other.spent(activity, seconds)
+
+
+@contextmanager
+def spending(listener: Listener, activity: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    listener.spent(activity, time.perf_counter() - start)
 
 
 SILENT = Listener()

@@ -55,6 +55,7 @@ def build(
         recipe = recipe.trial(limit)
     pipeline, storage = graph.pipeline(recipe), output_of(recipe)
     tally, damage = Tally(pipeline), set[str]()
+    listener = Listener(tally, listener)
     check_recipe(pipeline, models_of(pipeline, recipe_resources(pipeline, given).__getitem__))
     with ExitStack() as held:
         held.enter_context(leaving_no_output(recipe))
@@ -68,7 +69,7 @@ def build(
         held.enter_context(minding_the_pool(instance, listener))
         while True:
             try:
-                plan = _run_job(pipeline, given, instance, Listener(tally, listener), retry)
+                plan = _run_job(pipeline, given, instance, listener, retry)
                 return tally.result(storage, time.perf_counter() - start, plan, published_warnings(storage))
             except Damaged as error:
                 if str(error) in damage or len(damage) >= _MOST_DAMAGE:

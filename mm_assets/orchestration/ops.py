@@ -19,7 +19,7 @@ from mm_assets.compute.driver import Driver
 from mm_assets.engine.freshness import Freshness
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import require_plan
-from mm_assets.engine.progress import Listener
+from mm_assets.engine.progress import SILENT, Listener, spending
 from mm_assets.engine.running import BUILD_LOCK, output_of
 from mm_assets.engine.whole import run_whole
 from mm_assets.orchestration.driving import as_runner
@@ -72,7 +72,8 @@ def only_build(storage: Storage, lock: str, whose: str, listener: Listener) -> I
             held.enter_context(storage.lock(lock, wait=False))
         except LockHeld:
             listener.note(f"Waiting for another build {whose} to finish.")
-            held.enter_context(storage.lock(lock))
+            with spending(listener, "wait"):
+                held.enter_context(storage.lock(lock))
         yield
 
 
@@ -91,9 +92,11 @@ def build_resource(pipeline: Pipeline) -> dg.ResourceDefinition:
     return build
 
 
-def plan_in_run(context: dg.OpExecutionContext, pipeline: Pipeline, retry: bool) -> Planned:
+def plan_in_run(
+    context: dg.OpExecutionContext, pipeline: Pipeline, retry: bool, listener: Listener = SILENT
+) -> Planned:
     """Make the plan, and have Dagster show its shards and which of them are out of date."""
-    planned = make_plan(pipeline, models_of(pipeline, partial(getattr, context.resources)), retry)
+    planned = make_plan(pipeline, models_of(pipeline, partial(getattr, context.resources)), retry, listener)
     register_shards(context.instance, pipeline, planned.plan, context.run)
     catch_up(context.instance, context.run, pipeline, planned.plan, planned.states, _HISTORY_SECONDS)
     return planned
@@ -113,7 +116,8 @@ def build_ops(pipeline: Pipeline, pool: str | None) -> tuple[dg.OpDefinition, dg
             raise
 
     def planning(context: dg.OpExecutionContext, retry: bool) -> Iterator[Any]:
-        planned = getattr(context.resources, shared).planned = plan_in_run(context, pipeline, retry)
+        build: Build = getattr(context.resources, shared)
+        planned = build.planned = plan_in_run(context, pipeline, retry, build.listener)
         yield plan_materialization(context.instance, pipeline, planned)
         yield dg.Output(None, "planned")
         if planned.pending:
@@ -148,11 +152,12 @@ def build_ops(pipeline: Pipeline, pool: str | None) -> tuple[dg.OpDefinition, dg
         required_resource_keys={shared},
     )
     def publish(context: dg.OpExecutionContext) -> Iterator[Any]:
-        planned = getattr(context.resources, shared).planned
-        if planned and is_published(pipeline, output_of(recipe), planned.plan, planned.states):
+        build: Build = getattr(context.resources, shared)
+        if (planned := build.planned) and is_published(pipeline, output_of(recipe), planned.plan, planned.states):
             context.log.info("The dataset is up to date.")
         else:
-            yield from step(context, publication(context, pipeline, may_wait=False))
+            with spending(build.listener, "publish"):
+                yield from step(context, publication(context, pipeline, may_wait=False))
 
     return plan, shards, publish
 

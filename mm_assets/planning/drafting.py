@@ -7,6 +7,7 @@ import hashlib
 import os
 import secrets
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -46,6 +47,7 @@ from mm_assets.recipe.model import CAPTION_KEYS, FILTER_KEYS
 from mm_assets.shards.columns import REJECTS
 from mm_assets.sources.rows import source_signature
 from mm_assets.storage import Storage, StoredFile, confirmed, open_storage
+from mm_assets.storage.listed import listed
 
 _SOURCE_KEYS = (
     *("path", "root", "media", "caption", "key", "keep", "hint", "start", "end"),
@@ -68,6 +70,8 @@ class Draft:
     scan: Scan | None
     """None where the source is known to be unchanged without reading it."""
     members: dict[str, npt.NDArray[np.intp]]
+    timings: dict[str, float]
+    """Seconds that the models' files and the user's transform took."""
 
     def rows(self, shard: str, most: int | None = None) -> list[Row]:
         if self.scan is None:
@@ -96,7 +100,9 @@ def drafting(
 ) -> Iterator[Draft]:
     """Read the source and work out the plan. A `dry` draft touches no file of the output, and cannot be stored."""
     recipe, previous = pipeline.recipe, read_plan(storage)
+    start = time.perf_counter()
     identities = identify(recipe, storage, models, previous)
+    timings = {"load": time.perf_counter() - start} if models else {}
     exclusions = read_exclusions(recipe)
     source = _source_fingerprint(recipe, exclusions)
 
@@ -105,12 +111,13 @@ def drafting(
         settings = {stage.name: fingerprint(stage.settings(plan)) for stage in pipeline}
         return replace(plan, settings=settings, retry=retry, schema_version=SCHEMA_VERSION)
 
+    stored = listed(storage, [PLAN_FOLDER])
     is_known = previous and previous.reading.state and source and previous.source == source
-    if previous and is_known and _untouched(storage, previous.stored_files()):
-        yield Draft(storage, pipeline, completed(previous), previous, None, {})
+    if previous and is_known and _untouched(stored, previous.stored_files()):
+        yield Draft(storage, pipeline, completed(previous), previous, None, {}, timings)
         return
     with tempfile.TemporaryFile(dir=None if dry else storage.scratch()) as spill:
-        scan = Scan(recipe, spill, not dry, _stored_media(storage, previous), exclusions)
+        scan = Scan(recipe, spill, not dry, _stored_media(stored, previous), exclusions)
         reading = scan.reading
         if (
             source
@@ -133,7 +140,7 @@ def drafting(
             name=recipe.name,
             rows=len(scan),
             samples_per_shard=recipe.samples_per_shard,
-            shards=across(storage, lambda name: _shard(storage, name, scan, members[name], previous), members),
+            shards=across(storage, lambda name: _shard(stored, name, scan, members[name], previous), members),
             rejected=dict(rejected),
             column_types=scan.column_types,
             several_captions=scan.several_captions,
@@ -148,7 +155,8 @@ def drafting(
             source_types=scan.source_types,
             reading=reading,
         )
-        yield Draft(storage, pipeline, completed(plan), previous, scan, members)
+        timings |= {"transform": scan.transform_seconds} if recipe.source.transform else {}
+        yield Draft(storage, pipeline, completed(plan), previous, scan, members, timings)
 
 
 def store_plan(draft: Draft, has_work: bool) -> Plan:

@@ -9,6 +9,7 @@ from mm_assets.engine.cleaning import discarding_damage
 from mm_assets.engine.freshness import Freshness, Pending, ShardState, pending_in
 from mm_assets.engine.pipeline import Models, Pipeline
 from mm_assets.engine.plan import PLAN_LOCK, Plan
+from mm_assets.engine.progress import SILENT, Listener
 from mm_assets.engine.running import output_of
 from mm_assets.planning.disk_space import require_room
 from mm_assets.planning.drafting import drafting, store_plan
@@ -29,7 +30,7 @@ class Planned:
         return pending_in(self.states)
 
 
-def make_plan(pipeline: Pipeline, models: Models, retry: bool = False) -> Planned:
+def make_plan(pipeline: Pipeline, models: Models, retry: bool = False, listener: Listener = SILENT) -> Planned:
     """Read the source and store the plan, unless the build that it asks for cannot fit on the disk.
 
     With `retry`, the plan has every row tried again that was set aside as faulty.
@@ -43,4 +44,8 @@ def make_plan(pipeline: Pipeline, models: Models, retry: bool = False) -> Planne
         with drafting(pipeline, storage, models, retry=retry) as draft:
             states = Freshness(storage, pipeline, draft.plan, restamp=True).states()
             require_room(draft, states)
-            return Planned(store_plan(draft, bool(pending_in(states))), states, time.perf_counter() - start)
+            plan = store_plan(draft, bool(pending_in(states)))
+    seconds = time.perf_counter() - start
+    for activity, spent in {"plan": seconds - sum(draft.timings.values()), **draft.timings}.items():
+        listener.spent(activity, spent)
+    return Planned(plan, states, seconds)

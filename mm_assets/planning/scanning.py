@@ -76,7 +76,7 @@ class Scan:
         self._mark_duplicates()
         excluded = self._exclude(out, named)
         self._settle_splits(groups)
-        self.reading = self._reading(out, excluded)
+        self.reading, self.transform_seconds = self._reading(out, excluded), self._notes.transform_seconds
 
     def __len__(self) -> int:
         return len(self.ids)

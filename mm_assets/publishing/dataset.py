@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from mm_assets.engine.catalog import listing_path, remove_unlisted
@@ -11,6 +11,7 @@ from mm_assets.engine.documents import across
 from mm_assets.engine.freshness import Freshness, ShardState, pending_in
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import PLAN_LOCK, Plan, require_plan
+from mm_assets.engine.receipt_copies import all_receipts, stage_folders
 from mm_assets.engine.running import planned_alike
 from mm_assets.engine.versions import ROLLBACK, version_manifest
 from mm_assets.errors import BuildError, Unfit
@@ -36,7 +37,8 @@ from mm_assets.publishing.warnings import (
 from mm_assets.report.page import REPORT
 from mm_assets.shards.manifest import MANIFEST, Manifest
 from mm_assets.shards.provenance import read_provenance
-from mm_assets.storage import Storage
+from mm_assets.storage import Stat, Storage
+from mm_assets.storage.listed import listed
 from mm_assets.words import some
 
 States = Mapping[str, ShardState]
@@ -69,7 +71,7 @@ def is_published(pipeline: Pipeline, storage: Storage, plan: Plan, states: State
         record.fingerprint == _inputs(pipeline, plan, states)
         and all(shard.files["tar"].path.startswith(f"versions/{record.version}/") for shard in packed if shard.rows)
         and all(is_catalogued(pipeline, state) for state in states.values())
-        and all(storage.stat(path) == stat for path, stat in record.files.items())
+        and _stats(storage, record.version, record.files) == record.files
         and not changed_versions(storage)
         and not expired_versions(storage, recipe.retention)
     )
@@ -117,6 +119,7 @@ def publish(pipeline: Pipeline, storage: Storage, run_id: str | None = None) -> 
         warnings = [*([rollback_warning(rollback)] if rollback else []), *_lasting_warnings(storage, shown)]
         warnings += [*content.warnings, *mended, *unmended_warnings(storage)]
         _record(content, manifest, current, warnings)
+        all_receipts(listed(storage, stage_folders(plan)), plan, keep=True)
     return Published(shown, storage.url(f"versions/{current}"), plan, states, warnings)
 
 
@@ -144,9 +147,14 @@ def _record(content: Content, manifest: Manifest, current: int, warnings: list[s
     storage, folder = content.storage, f"versions/{manifest.version}"
     paths = [HISTORY, ROLLBACK, listing_path(manifest.fingerprint)]
     paths += [f"{folder}/{name}" for name in (*manifest.files, MANIFEST, REPORT)]
-    files = dict(zip(paths, across(storage, storage.stat, paths), strict=True))
+    files = _stats(storage, manifest.version, paths)
     inputs, folders = _inputs(content.pipeline, content.plan, content.states), version_folders(storage)
     write_record(storage, Record(inputs, manifest.version, manifest.fingerprint, files, current, folders, warnings))
+
+
+def _stats(storage: Storage, version: int, paths: Collection[str]) -> dict[str, Stat | None]:
+    """Most of `paths` are the version's."""
+    return dict(zip(paths, across(storage, listed(storage, [f"versions/{version}"]).stat, paths), strict=True))
 
 
 def _inputs(pipeline: Pipeline, plan: Plan, states: States) -> str:

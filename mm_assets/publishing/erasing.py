@@ -17,12 +17,14 @@ from mm_assets.engine.lookup import own_parts
 from mm_assets.engine.parts import DamagedPart, Entry, Part, PartWriter
 from mm_assets.engine.pipeline import Pipeline
 from mm_assets.engine.plan import PLAN_FOLDER, PLAN_PATH, Plan, PlannedShard, read_array, read_plan
+from mm_assets.engine.receipt_copies import COPIES
 from mm_assets.engine.receipts import folder_of, lock_name, receipt_path
 from mm_assets.engine.rows import load_rows, write_rows
 from mm_assets.engine.stage import CachedStage
 from mm_assets.engine.versions import kept_manifests
 from mm_assets.fingerprints import fingerprint, hash64
 from mm_assets.publishing.cataloguing import owners_in, salvage
+from mm_assets.publishing.record import RECORD
 from mm_assets.storage import Storage, StoredFile
 
 
@@ -41,8 +43,8 @@ def erase_from_work(pipeline: Pipeline, storage: Storage, keys: set[str]) -> Non
             is_planned = stage in pipeline.stages and plan and shard in plan.by_name
             if not is_planned and (frames.FOLDER_NAME.fullmatch(stage) or is_ours(storage, stage, shard)):
                 storage.remove(folder_of(stage, shard))
-    for folder in ("staging", "mending", "dataset/receipt.json"):
-        storage.remove(f"work/{folder}")
+    for path in ("work/staging", "work/mending", RECORD, COPIES):
+        storage.remove(path)
     remove_other_plans(storage, withdrawn)
 
 

@@ -16,6 +16,9 @@ from mm_assets.shards.dataset import Dataset
 from mm_assets.storage import Storage
 
 _ADVICE = {
+    "wait": "Waiting for another build took longest.",
+    "plan": "Planning took longest: reading the source, and looking at each of its files and each shard.",
+    "transform": "`source.transform` took longest. Each build runs it on all rows, while a column's values are kept.",
     "download": "Downloads took longest. They are kept for later builds; media on a nearer server would help.",
     "read": "Hashing the media took longest. `source.immutable: true` spares later builds a look at known files.",
     "decode": "Decoding took longest. More cores, or a lower `media.short_side` or `media.frames`, would help.",
@@ -23,7 +26,9 @@ _ADVICE = {
     "encode": "Encoding took longest, as it should. {remedy} would help.",
     "compute": "The columns took longest, and `{stage}` most of all. A filter on a cheaper one would spare it rows.",
     "preview": "The report's previews took longest. Each shard has a few, so a larger `samples_per_shard` would help.",
-    "write": "Writing took longest. An `output` on a faster disk would help.",
+    "compare": "The search for duplicates took longest. Any change to the rows repeats it for the whole dataset.",
+    "write": "Packing and writing took longest. A faster disk helps if the `output`'s is busy; else more workers.",
+    "publish": "Publishing took longest: the index, the report, and a link to each tar, which on S3 is a copy.",
 }
 
 
@@ -53,7 +58,7 @@ class BuildResult:
     encoder_busy: float | None
     """The share of the encoding workers' time, from the first stage to the last and loading aside, spent encoding."""
     advice: str | None
-    """On what the build waited for longest."""
+    """On what the build waited for longest. None where that is none of the activities in `time`."""
     tiled: int = 0
     """Samples that this build encoded in tiles, for lack of memory."""
     computed: dict[str, int] = field(default_factory=dict)
@@ -80,6 +85,7 @@ class Tally(Listener):
         self._made: Counter[str] = Counter()
         self._shards = self._tiled = 0
         self._stages: dict[str, _StageTime] = defaultdict(_StageTime)
+        self._between: dict[str, float] = defaultdict(float)
         self._began: float | None = None
         self._heard = perf_counter()
         # Counted for each step, since on Ray every step has other processes.
@@ -107,6 +113,9 @@ class Tally(Listener):
             self._most_encoding = max(self._most_encoding, len(self._encoding))
             spent.remedy = _remedy(self._pipeline.stages[receipt.stage].role, receipt.facts)
 
+    def spent(self, activity: str, seconds: float) -> None:
+        self._between[activity] += seconds
+
     def work(self) -> dict[str, Any]:
         """Under the names of `BuildResult`'s fields."""
         texts, media, values = (self._pipeline.counted_as(what) for what in ("texts", "media", "values"))
@@ -119,20 +128,23 @@ class Tally(Listener):
         }
 
     def time(self) -> dict[str, float]:
-        return _summed(stage.activities for stage in self._stages.values())
+        return _summed([self._between, *(stage.activities for stage in self._stages.values())])
 
     def encoder_busy(self) -> float | None:
-        time = self.time()
+        time = _summed(stage.activities for stage in self._stages.values())
         if self._began is None or not time.get("encode"):
             return None
         available = (self._heard - self._began) * self._most_encoding - time.get("load", 0.0)
         return round(time["encode"] / max(available, time["encode"]), 3)
 
-    def advice(self) -> str | None:
-        waits = _summed(stage.waits() for stage in self._stages.values())
-        if not waits:
-            return None
+    def advice(self, seconds: float = 0.0) -> str | None:
+        """For a build of so many `seconds`. None if more of them went to no activity, as to starting up."""
+        waits = _summed([self._between, *(stage.waits() for stage in self._stages.values())])
         longest = max(_ADVICE, key=lambda activity: waits.get(activity, 0.0))
+        if waits.get(longest, 0.0) <= max(seconds - sum(waits.values()), 0.0):
+            return None
+        if not self._stages:
+            return _ADVICE[longest]
         slowest = max(self._stages, key=lambda name: self._stages[name].waits().get(longest, 0.0))
         return _ADVICE[longest].format(stage=slowest, remedy=self._stages[slowest].remedy)
 
@@ -154,7 +166,7 @@ class Tally(Listener):
             longest_sequence=manifest.longest_sequence,
             time={activity: round(spent, 3) for activity, spent in self.time().items()},
             encoder_busy=self.encoder_busy(),
-            advice=self.advice(),
+            advice=self.advice(seconds),
             warnings=warnings,
             dropped_by_transform=plan.reading.dropped,
             rejected_clips=dict(manifest.rejected_clips or {}),

@@ -15,6 +15,8 @@ class Notes:
     """Rows that it returned."""
     digest: str = ""
     """SHA-256 of its code as it ran."""
+    transform_seconds: float = 0.0
+    """The time that it took, with its imports."""
     encodings: set[str] = field(default_factory=set)
     """Of the files that were read: as the recipe names them, or as ftfy does."""
     unnamed_columns: int = 0

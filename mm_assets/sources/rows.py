@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import hashlib
 import posixpath
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,10 +74,12 @@ def read_rows(recipe: Recipe, notes: Notes | None = None) -> Iterator[list[Sourc
     request = Request(tuple(needed), everything, *reading, optional, notes)
     transform = None
     if source.transform:
+        start = time.perf_counter()
         from mm_assets.sources.transform import Transform
 
         code = find_code(source.transform, recipe.folder)
         transform, notes.digest = Transform(code), code.sha256
+        notes.transform_seconds += time.perf_counter() - start
     after = ", after source.transform," if transform else ""
     seen: dict[str, None] = {}
     count, first_fault, before = 0, None, ""
@@ -90,7 +93,9 @@ def read_rows(recipe: Recipe, notes: Notes | None = None) -> Iterator[list[Sourc
         if transform:
             damaged = [SourceRow(None, None, [], [], {}, fault=fault) for fault in chunk.faults.values()]
             notes.given += chunk.size - len(damaged)
+            start = time.perf_counter()
             chunk = transform(chunk)
+            notes.transform_seconds += time.perf_counter() - start
             notes.returned += chunk.size
         if chunk.fixed:
             _check_columns(needed, chunk.header, label + after, notes, is_whole=False)

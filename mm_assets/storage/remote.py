@@ -34,6 +34,10 @@ class RemoteStorage:
     def __repr__(self) -> str:
         return f"RemoteStorage({self.root!r})"
 
+    @property
+    def is_s3(self) -> bool:
+        return self._connection.is_s3
+
     def url(self, path: str = "") -> str:
         return f"{self.root}/{path}" if path else self.root
 
@@ -116,7 +120,7 @@ class RemoteStorage:
             for names in (manifests, sorted(set(found) - set(manifests))):
                 if names:
                     files.rm(names)
-            if self._connection.is_s3:
+            if self.is_s3:
                 _remove_folders(files, url, found)
 
         with contextlib.suppress(FileNotFoundError):

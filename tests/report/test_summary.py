@@ -1,11 +1,15 @@
 """The time report, from builds played out on a pretended clock."""
 
+import time
+
 import pytest
 
+from mm_assets import build
 from mm_assets.engine.receipts import Receipt
 from mm_assets.recipe import make_recipe
 from mm_assets.report import summary
 from mm_assets.stages import graph
+from tests.projects import Project
 
 GPU = {"device": "cuda", "dtype": "bfloat16"}
 
@@ -77,3 +81,20 @@ def test_previews_are_named(played):
 def test_a_build_with_nothing_to_do_has_no_report(played):
     tally = played()
     assert (tally.time(), tally.encoder_busy(), tally.advice()) == ({}, None, None)
+
+
+def test_no_activity_is_blamed_for_time_that_went_elsewhere(played):
+    tally = played(("pictures", 3, {"decode": 1, "write": 2}), task="clip")
+    assert "writing" in tally.advice(4) and tally.advice(6) is None
+
+
+def test_a_build_that_spends_its_time_in_the_transform_says_so_also_with_nothing_to_do(tmp_path, monkeypatch):
+    project = Project(tmp_path, "clip", 2, source={"transform": "slow:rows"})
+    (tmp_path / "slow.py").write_text("import time\ndef rows(table):\n    time.lose(1000)\n    return table\n")
+    clock, lost = time.perf_counter, []
+    monkeypatch.setattr(time, "lose", lost.append, raising=False)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(lost))
+    for activities in ({"plan", "write", "publish"}, {"plan"}):
+        result = build(project.path)
+        assert result.advice.startswith("`source.transform` took longest")
+        assert result.time.keys() >= activities and result.time["plan"] < 1000 <= result.time["transform"]

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from mm_assets import build
 from mm_assets.cli.commands import app
+from mm_assets.engine.receipt_copies import COPIES
 from mm_assets.errors import DatasetError
 from mm_assets.orchestration.instance import open_instance
 from mm_assets.shards.dataset import Dataset
@@ -66,6 +67,7 @@ class Tap(BaseHTTPRequestHandler):
         body, path = self.rfile.read(int(self.headers.get("Content-Length", 0))), unquote(urlsplit(self.path).path)
         upstream = http.client.HTTPConnection(urlsplit(s3_endpoint()).netloc)
         self.close_connection = True
+        self.server.requests.append(path)
         if self.command == "PUT" and self.server.cut(path):
             upstream.request("PUT", self.path, body[: len(body) // 2], dict(self.headers))
             return upstream.close()
@@ -89,7 +91,7 @@ class Tap(BaseHTTPRequestHandler):
 def tap(s3, monkeypatch):
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
     with ThreadingHTTPServer(("127.0.0.1", 0), Tap) as server:
-        server.uploads, server.cut = [], lambda path: False
+        server.uploads, server.requests, server.cut = [], [], lambda path: False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
         yield server
@@ -136,6 +138,40 @@ def test_a_dataset_is_built_edited_read_and_pinned(s3, tap, tmp_path):
     damaged[2000] ^= 1
     s3_client().put_object(Bucket=remote.bucket, Key=f"out/versions/2/{changed}", Body=bytes(damaged))
     assert changed in run("verify", remote.out, status=1)["problems"][0]
+
+
+def test_a_build_with_nothing_to_do_asks_for_no_shard_and_still_notices_every_change(s3, tap, tmp_path):
+    remote = OnS3(s3, tmp_path / "p", "clip", 6, keyed=True, samples_per_shard=2)
+    project = remote.project
+    project.build()
+    tars = remote.tars(1)
+
+    def work_done():
+        tap.requests.clear()
+        result = project.build()
+        assert result.version == 1 and remote.tars(1) == tars
+        return result.media_encoded, result.shards_written
+
+    def put(name, content):
+        s3_client().put_object(Bucket=remote.bucket, Key=f"out/{name}", Body=content)
+
+    assert work_done() == (0, 0)
+    assert tap.requests and not [path for path in tap.requests if "train-0" in path or path.endswith(".arrow")]
+
+    receipt = "work/packed_shards/train-00001/receipt.json"
+    put(receipt, remote.get(receipt).replace(b'"rows":2', b'"rows":3'))
+    assert work_done() == (0, 1)
+    s3_client().delete_object(Bucket=remote.bucket, Key=f"out/{receipt}")
+    assert work_done() == (0, 1)
+    put("versions/1/train-00002.tar", tars["train-00002.tar"][:-512])
+    assert work_done()[1] == 1
+    put(COPIES, remote.get(COPIES).replace(b'"rows":2', b'"rows":3'))
+    assert work_done() == work_done() == (0, 0)
+    assert not [path for path in tap.requests if "train-0" in path]
+
+    assert b"row-3" in remote.get(COPIES)
+    run("forget", str(remote.path), "row-3")
+    assert not [name for name in objects(f"{remote.out}/work") if b"row-3" in remote.get(f"work/{name}")]
 
 
 def test_a_build_that_is_killed_in_an_upload_shows_nothing_and_is_finished_by_the_next(s3, tap, tmp_path):
