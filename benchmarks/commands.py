@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 _WATCHED = """
-import atexit, json, re, sys
+import atexit, json, re, sys, time
 
 def last_words():
     peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read()).group(1)) * 1024
-    print(json.dumps({"peak": peak, "torch": "torch" in sys.modules}))
+    print(json.dumps({"peak": peak, "torch": "torch" in sys.modules, "cpu": time.process_time()}))
 
 atexit.register(last_words)
 """
@@ -35,6 +35,8 @@ class Run:
     peak_bytes: int
     """Of the main process. The decoders' does not depend on the number of rows."""
     imported_torch: bool
+    cpu_seconds: float
+    """Of the main process."""
 
 
 def _run(code: str, folder: Path, *arguments: str) -> Run:
@@ -47,7 +49,7 @@ def _run(code: str, folder: Path, *arguments: str) -> Run:
     if done.returncode:
         raise SystemExit(f"{' '.join(arguments)} failed:\n{done.stderr}")
     result, watched = map(json.loads, done.stdout.splitlines())
-    return Run(result, seconds, watched["peak"], watched["torch"])
+    return Run(result, seconds, watched["peak"], watched["torch"], watched["cpu"])
 
 
 def mm_assets(command: str, recipe: Path) -> Run:

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -108,6 +109,27 @@ def compare(size: tuple[int, int], count: int, threads: int, repeats: int) -> No
     print_ratio(f"{count:,} URLs of {size[0]}×{size[1]} (alike to {psnr:.0f} dB)", seconds, peer="img2dataset")
 
 
+def main_process_cost(size: tuple[int, int], count: int, repeats: int) -> None:
+    """CPU time beyond that of a build of a few rows. `cpus_per_worker` lays the build out as that many cores would."""
+    with serving(photographs(_DISTINCT_PICTURES, size)) as address:
+
+        def cpu_seconds(rows: int, cores: int) -> float:
+            table = [(f"{address}/{number}.jpg", caption(number, (5, 30))) for number in range(rows)]
+            settings = {"task": "clip", "media": {"short_side": 256}, "compute": {"cpus_per_worker": cores}}
+            run = first_build(write_project(WORK / "downloading", table, **settings))
+            assert run.result["media_encoded"] == rows, run
+            return run.cpu_seconds
+
+        sides = {"few": lambda: cpu_seconds(10, 2), 2: lambda: cpu_seconds(count, 2), 4: lambda: cpu_seconds(count, 4)}
+        seconds = alternate(sides, repeats)
+    for cores in (2, 4):
+        costs = sorted(
+            1000 * (large - few) / (count - 10) for few, large in zip(seconds["few"], seconds[cores], strict=True)
+        )
+        spread = f"{costs[0]:.2f} to {costs[-1]:.2f}"
+        print(f"The main process, as on {cores} cores: {statistics.median(costs):.2f} ms a row ({spread})")
+
+
 def least_psnr(ours: Path, theirs: Path, count: int) -> float:
     from mm_assets.training import open_dataset
 
@@ -131,10 +153,14 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", default=["1024x768", "500x375"])
     parser.add_argument("--threads", type=int, default=4, help="img2dataset's, in each process")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--main-process", action="store_true", help="measure its CPU time, in place of the comparison")
     options = parser.parse_args()
     for size in options.sizes:
         width, height = map(int, size.split("x"))
-        compare((width, height), options.urls, options.threads, options.repeats)
+        if options.main_process:
+            main_process_cost((width, height), options.urls, options.repeats)
+        else:
+            compare((width, height), options.urls, options.threads, options.repeats)
 
 
 if __name__ == "__main__":

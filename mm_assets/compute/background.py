@@ -92,9 +92,11 @@ class Background(Listener):
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _run(self, call: StageCall, batches: Iterator[list[str]], runner: Runner) -> None:
+    def _run(self, call: StageCall, batches: Iterator[list[str]], shared: Runner) -> None:
+        runner = shared
         try:
             require_planned(call)
+            runner = shared.for_thread(call, list(self.taken[call.stage]))
             for batch in batches:
                 self._await(self._pipeline.inputs[call.stage], batch[0])
                 for receipt in runner.run(call, batch):
@@ -105,6 +107,9 @@ class Background(Listener):
             with self._change:
                 self._errors[call.stage] = error
                 self._change.notify_all()
+        finally:
+            if runner is not shared:
+                runner.close()
 
     def _await(self, stages: list[str], shard: str) -> None:
         with self._change:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from mm_assets.compute.allocation import share_of_machine
 from mm_assets.compute.gpus import gpu_for, local_devices
-from mm_assets.compute.inline import InlineRunner
 from mm_assets.compute.local import LocalRunner
 from mm_assets.compute.on_ray import RayRunner
 from mm_assets.compute.runner import Runner
+from mm_assets.compute.spreading import SpreadingRunner
 from mm_assets.errors import RecipeError
 from mm_assets.recipe.model import Compute
 
@@ -32,7 +32,7 @@ def runner_for(settings: Compute) -> Runner:
 
 def runner_here(settings: Compute, device: str | None, sharers: int) -> Runner:
     """This process, as one of `sharers` on its machine."""
-    return InlineRunner(share_of_machine(settings, device, sharers))
+    return SpreadingRunner(share_of_machine(settings, device, sharers))
 
 
 def width_of(settings: Compute) -> int:

@@ -23,6 +23,10 @@ class Runner(ABC):
         """A runner for a stage without a model to use beside the steps. It may end early once `stop` is set."""
         return None
 
+    def for_thread(self, call: StageCall, shards: Sequence[str]) -> Runner:
+        """What one background thread runs its part of `shards` with. The thread closes any but this runner."""
+        return self
+
     def vacate(self) -> None:
         """Take the models off their GPUs, for another process to use those."""
         vacate_gpu()

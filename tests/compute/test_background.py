@@ -10,9 +10,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mm_assets import build
+from mm_assets.compute import spreading
 from mm_assets.compute.allocation import Allocation
 from mm_assets.compute.inline import InlineRunner
 from mm_assets.engine.plan import read_plan
@@ -140,3 +142,22 @@ def test_ctrl_c_does_not_wait_for_a_stalled_download(tmp_path, server, models):
     # Had it waited, the download would have timed out and been tried again.
     assert server.requests[slow] == 1
     assert len(workers_of(project.out, "raw_parquet")) == 2
+
+
+@pytest.mark.parametrize("cores", [2, 4])
+def test_on_many_cores_only_the_downloads_of_a_large_build_without_a_model_stay_in_its_process(
+    tmp_path, server, monkeypatch, cores
+):
+    monkeypatch.setattr(spreading, "_LEAST_ROWS", 8)
+    project = Project(tmp_path / "p", "clip", 9, cells=server.address, compute={"cpus_per_worker": cores})
+    in_turn = project.recipe.model_copy(update={"output": "in-turn"})
+    expected, receipts = tars_of(drive(in_turn, runner=InTurn(Allocation())).path), []
+
+    class Collector(Listener):
+        finished = staticmethod(receipts.append)
+
+    assert tars_of(project.build(listener=Collector()).path) == expected
+    processes = {(receipt.stage, int(receipt.worker.rpartition(":")[2])) for receipt in receipts}
+    here = {stage for stage, process in processes if process == os.getpid()}
+    assert here == ({"raw_parquet"} if cores == 4 else set(project.pipeline.stages))
+    assert not [process for _, process in processes if process != os.getpid() and psutil.pid_exists(process)]
