@@ -9,6 +9,8 @@ import json
 import logging
 import sys
 
+from mm_assets.cli.tuning import tune_process
+
 
 def _escape(error: UnicodeError) -> tuple[str | bytes, int]:
     """A path goes out as the bytes that it came as. Any other character that the encoding lacks is escaped."""
@@ -24,8 +26,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="mm_assets.escape")
-    # At Python's own pace, the collector walks all of Dagster's and torch's objects every few shards.
-    gc.set_threshold(20_000, 4, 2)
+    tune_process()
     # A Ctrl-C that arrives while Dagster closes a connection would be logged with a traceback.
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)
 
@@ -39,5 +40,5 @@ def main() -> None:
             print(json.dumps({"error": describe()}))
         raise
     finally:
-        # It would walk them several times more as the process ends.
+        # The collector would walk all of Dagster's and torch's objects several times as the process ends.
         gc.freeze()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mm_assets.encoders.architectures import describe
 from mm_assets.encoders.checkpoints import Part
-from mm_assets.encoders.folding import fold_for_stills
+from mm_assets.encoders.folding import fold_convolutions
 from mm_assets.encoders.identity import Identity
 from mm_assets.encoders.loading import reading
 from mm_assets.encoders.normalization import IN_WEIGHTS, Statistics, stored_statistics
@@ -62,7 +62,7 @@ class Autoencoder(VideoNetwork):
             if "per_channel_scale" in name:
                 weight.zero_()
         # Folded before the cast, so that Cosmos's sums over time are rounded once.
-        fold_for_stills(vae.encoder)
+        fold_convolutions(vae)
         self.to(dtype)
 
     def encode(self, pixels: Tensor) -> Tensor:

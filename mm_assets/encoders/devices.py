@@ -102,6 +102,20 @@ def send(arrays: Sequence[NDArray[Any]], device: torch.device) -> torch.Tensor:
     return buffer.to(device, non_blocking=device.type == "cuda")
 
 
+def model_input(clips: Sequence[NDArray[Any]], device: torch.device) -> torch.Tensor:
+    """`[T, H, W, 3]` levels from 0 to 255 each, to float32 `[B, 3, T, H, W]` in [-1, 1] on the device."""
+    if device != CPU:
+        return send(clips, device).permute(0, 4, 1, 2, 3).contiguous().float().div_(127.5).sub_(1)
+    # A plane at a time stays in the cache, and numpy asks for huge pages, which spares most page faults.
+    batch = np.empty((len(clips), 3, *clips[0].shape[:3]), np.float32)
+    for number, colour, frame in np.ndindex(batch.shape[:3]):
+        plane = batch[number, colour, frame]
+        plane[...] = clips[number][frame, :, :, colour]
+        plane /= 127.5
+        plane -= 1
+    return torch.from_numpy(batch)
+
+
 def is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True

@@ -1,7 +1,12 @@
-"""On one frame, a causal 3-D convolution equals a 2-D one with a third of the work."""
+"""Causal 3-D convolutions with less work than diffusers does for them.
+
+On one frame, such a convolution equals a 2-D one with a third of the work. On a clip, it can pad the sides by itself,
+where diffusers makes a padded copy of each layer's input.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def fold_for_stills(encoder: nn.Module) -> None:
-    """Give the causal convolutions of a Wan, Qwen-Image or Cosmos encoder a 2-D path. Clips take the stock one."""
-    for parent in list(encoder.modules()):
+def fold_convolutions(vae: nn.Module) -> None:
+    """Of a Wan, Qwen-Image or Cosmos VAE. The decoder's too, for the round trips."""
+    for parent in list(vae.modules()):
         for name, layer in list(parent.named_children()):
             kind = type(layer).__name__
             if kind in ("WanCausalConv3d", "QwenImageCausalConv3d"):
@@ -23,29 +28,40 @@ def fold_for_stills(encoder: nn.Module) -> None:
 
 
 def _fold_wan(conv: Any) -> None:
-    """Wan pads the past with zeros, so only the kernel's last time slice meets the frame."""
+    """Wan pads the past with zeros, so only the kernel's last time slice meets a single frame."""
     across, _, down, _, past, _ = conv._padding
+
+    def with_past(frames: Tensor, cached: Tensor | None) -> Tensor:
+        known = frames if cached is None or not past else torch.cat([cached, frames], dim=2)
+        missing = past + frames.shape[2] - known.shape[2]
+        return F.pad(known, (0, 0, 0, 0, missing, 0)) if missing else known
+
     if past == conv.kernel_size[0] - 1:
-        _add_still_path(conv, conv.weight[:, :, -1], (down, across))
+        _replace_forward(conv, conv.weight[:, :, -1], (down, across), with_past)
 
 
 def _fold_cosmos(conv: Any) -> None:
-    """Cosmos repeats the frame into the past, so every time slice meets it."""
-    across, _, down, _ = conv.spatial_pad
-    if conv.temporal_pad == conv.kernel_size[0] - 1 and conv.pad_mode == "constant":
-        _add_still_path(conv, conv.weight.float().sum(dim=2), (down, across))
+    """Cosmos repeats the first frame into the past, so every time slice meets a single frame."""
+    (across, _, down, _), past = conv.spatial_pad, conv.temporal_pad
+
+    def with_past(frames: Tensor, cached: Tensor | None) -> Tensor:
+        return torch.cat([*[frames[:, :, :1]] * past, frames], dim=2) if past else frames
+
+    if past == conv.kernel_size[0] - 1 and conv.pad_mode == "constant":
+        _replace_forward(conv, conv.weight.float().sum(dim=2), (down, across), with_past)
 
 
-def _add_still_path(conv: Any, weight: Tensor, padding: tuple[int, int]) -> None:
+def _replace_forward(
+    conv: Any, still_weight: Tensor, padding: tuple[int, int], with_past: Callable[[Tensor, Tensor | None], Tensor]
+) -> None:
     # The layer keeps its class, by which diffusers counts the entries of its cache of past frames.
-    weight = weight.detach().to(conv.weight.dtype).contiguous(memory_format=torch.channels_last)
-    conv.register_buffer("still_weight", weight, persistent=False)
-    stock = conv.forward
+    still_weight = still_weight.detach().to(conv.weight.dtype).contiguous(memory_format=torch.channels_last)
+    conv.register_buffer("still_weight", still_weight, persistent=False)
 
-    def forward(frames: Tensor, *past: Tensor | None, **named: Tensor | None) -> Tensor:
-        if frames.shape[2] > 1 or any(cached is not None for cached in (*past, *named.values())):
-            result: Tensor = stock(frames, *past, **named)
-            return result
+    def forward(frames: Tensor, cache_x: Tensor | None = None) -> Tensor:
+        if frames.shape[2] > 1 or cache_x is not None:
+            clip = with_past(frames, cache_x).contiguous()
+            return F.conv3d(clip, conv.weight, conv.bias, conv.stride, (0, *padding), conv.dilation)
         picture = frames[:, :, 0].contiguous(memory_format=torch.channels_last)
         return F.conv2d(picture, conv.still_weight, conv.bias, conv.stride[1:], padding, conv.dilation[1:])[:, :, None]
 

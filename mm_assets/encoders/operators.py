@@ -22,6 +22,11 @@ def cpu_pooling(like: Tensor) -> AbstractContextManager[object]:
 class PoolingInFp32(TorchDispatchMode):
     """A dispatch mode, since nothing else reaches into TorchScript."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled under this mode, and shielding it would import the compiler, which takes seconds."""
+        return False
+
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -218,9 +218,9 @@ class BatchedVideoEncoder:
     def _run(self, network: Resident[VideoNetwork], clips: Sequence[Pixels]) -> Tensor:
         """`[T, H, W, 3]` each, to `[B, C, t, h, w]` on the device, which may still be at work on it."""
         module = network.on_device()
-        pixels = devices.send(clips, network.device).permute(0, 4, 1, 2, 3).contiguous()
+        pixels = devices.model_input(clips, network.device)
         with network.clocked():
-            latents = module.encode(pixels.float().div_(127.5).sub_(1).to(module.dtype))
+            latents = module.encode(pixels.to(module.dtype))
         self._check_shape("encode", pixels, latents, (len(clips), *self._output.latent_shape(*pixels.shape[2:])))
         # The model runs again before these are read, and may write into the tensor that it gave.
         return latents.clone()

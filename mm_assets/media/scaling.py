@@ -50,6 +50,7 @@ class _Reformatters(threading.local):
 
     def __init__(self) -> None:
         self.resizing = VideoReformatter()
+        self.to_planes = VideoReformatter()
         self.converting = VideoReformatter()
 
 
@@ -84,6 +85,9 @@ def render_frame(frame: VideoFrame, orientation: Orientation, geometry: Geometry
     if size != (frame.width, frame.height):
         # Resizing the planes and then converting takes half the time of one step, which has no SIMD for RGB output.
         frame = resized(frame, size, _FULL_CHROMA.get(frame.format.name, "rgb24"))
+    if frame.format.name in _FULL_CHROMA.values():
+        # Only planar RGB has SIMD at this accuracy. The pixels are the same.
+        frame = _reformatters.to_planes.reformat(frame, format="gbrp", interpolation=_FLAGS, threads=1)
     return cropped(orientation.upright(converted(frame, "rgb24")), geometry)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from mm_assets.engine.documents import across, read_checked
+from mm_assets.engine.documents import read_checked
 from mm_assets.engine.freshness import Freshness, ShardState
 from mm_assets.engine.parts import DamagedPart
 from mm_assets.engine.pipeline import Pipeline
@@ -121,7 +122,9 @@ def built_content(
     require_fit(pipeline.recipe, plan, sum(receipt.rows for receipt in packed), rejects)
     added = [stage.conclude(storage, plan, _receipts(states, stage.name)) for stage in pipeline]
     shards = sharing_tars(storage, written_shards(pipeline, states))
-    across(storage, functools.partial(_check, storage), shards)
+    # Hashing lets other threads run.
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(functools.partial(_check, storage), shards))
     return Content(pipeline, storage, plan, states, shards, rejects, clips, added, run_id)
 
 

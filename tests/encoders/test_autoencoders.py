@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from mm_assets.encoders import cosmos, devices, video
-from mm_assets.encoders.folding import fold_for_stills
+from mm_assets.encoders.folding import fold_convolutions
 from mm_assets.encoders.normalization import Statistics
 from mm_assets.errors import RecipeError
 from mm_assets.grid import Grid
@@ -105,9 +105,14 @@ def test_folding_saves_work_on_a_picture_and_changes_no_result(make, share):
         if name.endswith("gamma"):
             weight += 0.3 * torch.randn_like(weight)
     folded = copy.deepcopy(vae)
-    fold_for_stills(folded.encoder)
+    fold_convolutions(folded)
     for clip in (panning(1, 32, 48), panning(9, 32, 48)):
         assert relative_error(stock_latent(folded, clip).numpy(), stock_latent(vae, clip)) < 1e-5
+        with torch.no_grad():
+            ours, theirs = (
+                model.decode(vae.encode(as_input(clip)).latent_dist.mode()).sample for model in (folded, vae)
+            )
+        assert relative_error(ours.numpy(), theirs) < 1e-4
     work = []
     for model in (folded, vae):
         with FlopCounterMode(display=False) as counter:

@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import json
 import multiprocessing
 import subprocess
@@ -252,3 +253,19 @@ def test_the_dataset_counts_an_epochs_samples_and_the_sampler_this_ranks_batches
     assert (len(loader.dataset), len(loader.sampler)) == (20, 5)
     next(iter(loader))
     assert (len(loader.dataset), len(loader.sampler)) == (20, 4)
+
+
+# Recorded with the first release, whose saved states name places in these orders.
+RELEASED_ORDERS = {
+    "single": "6f1d748be7c13cb8",
+    "packed": "98a6b3eaaa097b99",
+    "bucketed": "8d3c769cc78092bc",
+}
+
+
+@pytest.mark.parametrize("mode", RELEASED_ORDERS)
+def test_the_order_of_a_large_blend_is_the_released_one(mode):
+    options = {"weights": [1, 2], "rank": 5, "world_size": 64, "seed": 3, "consumed_samples": 140_041}
+    loader = number_loader(["140000", "41"], 7, mode=mode, **options)
+    seen = plain(loader), loader.state_dict()["order"]
+    assert hashlib.sha256(repr(seen).encode()).hexdigest()[:16] == RELEASED_ORDERS[mode]

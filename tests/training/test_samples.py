@@ -17,7 +17,8 @@ import webdataset
 from mm_assets.errors import DatasetError, UsageError
 from mm_assets.shards.dataset import Dataset
 from mm_assets.storage import open_storage
-from mm_assets.training.samples import open_dataset
+from mm_assets.training import diffusion_loader
+from mm_assets.training.samples import Samples, open_dataset
 from mm_assets.urls import public_url
 from tests.published import Row, chat, encoded, latent_of, picture_of, publish, text_of
 from tests.s3 import s3  # noqa: F401
@@ -313,3 +314,10 @@ def test_the_tars_and_samples_that_energons_split_file_excludes_are_left_out(tmp
         samples = open_dataset(tmp_path)
         assert keys(samples) == list(left)
         assert samples.diffusion_facts().latent_shape[:, 3].tolist() == [2 + "abc".index(key) for key in left]
+
+
+def test_a_loader_takes_each_key_from_its_sample_and_holds_no_list_of_them(tmp_path, monkeypatch):
+    keys = ['a "quoted" \\ key', "café ☕", "https://example.com/a?b=c", '{"key":"other"}']
+    path = publish(tmp_path, [Row(key=key) for key in keys])
+    monkeypatch.setattr(Samples, "load_keys", lambda self: pytest.fail("All keys were read."))
+    assert [key for batch in diffusion_loader(path, 2, seq_length=8, shuffle=False) for key in batch["keys"]] == keys
