@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
-BENCHMARKS ?= building launching encoder_rate folding downloading pacing clip_loading loading packing scale workers disk families curation
+BENCHMARKS ?= peers building rebuilding launching encoder_rate folding downloading pacing clip_loading loading loader_memory packing scale workers disk families curation
 
-.PHONY: demo ui test lint pytest bench
+.PHONY: demo ui test lint pytest bench gpu-check
 
 demo: .venv/product.done
 	$(BIN)/mm-assets demo
@@ -27,6 +27,9 @@ pytest: .venv/tests.done
 bench: .venv/tests.done
 	failed=; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; done; \
 	test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
+
+gpu-check: .venv/tests.done
+	$(BIN)/python -m benchmarks.gpu_check
 
 .venv/product.done: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

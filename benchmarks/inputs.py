@@ -6,7 +6,7 @@ import csv
 import importlib.util
 import random
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import av
@@ -61,6 +61,17 @@ def photographs(count: int, size: tuple[int, int]) -> list[Path]:
 def numbered(jpeg: bytes, number: int) -> bytes:
     """The same picture as other bytes, so that a build cannot tell that it has seen it before."""
     return jpeg[:2] + struct.pack(">HHQ", 0xFFFE, 10, number) + jpeg[2:]
+
+
+def distinct_files(count: int, size: tuple[int, int]) -> Iterator[Path]:
+    """Many JPEGs, quickly: 500 photographs, each under many numbers."""
+    sources, folder = photographs(min(count, 500), size), WORK / f"distinct-{size[0]}"
+    for number in range(count):
+        path = folder / str(number // 1000) / f"{number}.jpg"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(numbered(sources[number % len(sources)].read_bytes(), number))
+        yield path
 
 
 def clips(count: int, frames: int = 33) -> list[Path]:

@@ -25,26 +25,26 @@ from pathlib import Path
 
 from benchmarks.browsing import page_seconds
 from benchmarks.commands import Run, first_build, mm_assets
-from benchmarks.inputs import caption, numbered, photographs, write_project
+from benchmarks.inputs import caption, distinct_files, photographs, write_project
 from benchmarks.timing import WORK, alternate
 
 _TINY, _SMALL = (32, 32), (500, 375)
 
 
-def _files(count: int, size: tuple[int, int], distinct: bool) -> Iterator[Path]:
-    """A path for each row. Without `distinct` they are hard links to a few pictures, which are encoded once a shard."""
-    sources = photographs(500 if distinct else 50, size)
+def _linked_files(count: int, size: tuple[int, int]) -> Iterator[Path]:
+    """Hard links to a few pictures, which are encoded once a shard."""
+    sources = photographs(50, size)
     for number in range(count):
-        path = WORK / f"files-{size[0]}-{distinct}" / str(number // 1000) / f"{number}.jpg"
+        path = WORK / f"linked-{size[0]}" / str(number // 1000) / f"{number}.jpg"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            source = sources[number % len(sources)]
-            path.write_bytes(numbered(source.read_bytes(), number)) if distinct else os.link(source, path)
+            os.link(sources[number % len(sources)], path)
         yield path
 
 
 def _project(name: str, rows: int, size: tuple[int, int], distinct: bool, **settings: object) -> Path:
-    table = ((path, caption(number, (5, 30))) for number, path in enumerate(_files(rows, size, distinct)))
+    files = (distinct_files if distinct else _linked_files)(rows, size)
+    table = ((path, caption(number, (5, 30))) for number, path in enumerate(files))
     return write_project(WORK / "scale" / f"{name}-{rows}", table, **settings)
 
 
@@ -53,7 +53,7 @@ def _spread(values: list[float], digits: int = 2) -> str:
 
 
 def unchanged(rows: int, repeats: int) -> None:
-    table = ((path, caption(number % 50, (5, 30))) for number, path in enumerate(_files(rows // 100, _TINY, True)))
+    table = ((path, caption(number % 50, (5, 30))) for number, path in enumerate(distinct_files(rows // 100, _TINY)))
     recipe = write_project(WORK / "scale" / "unchanged", table, media={"short_side": 32})
     mm_assets("build", recipe)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-WORK = Path(__file__).parent / ".work"
+WORK = Path(os.environ.get("MM_ASSETS_BENCHMARK_FOLDER") or Path(__file__).parent / ".work")
 
 
 def alternate(sides: Mapping[str, Callable[[], object]], repeats: int = 3) -> dict[str, list[float]]:
@@ -47,3 +48,14 @@ def peer_python(name: str, requirements: Sequence[str]) -> Path:
         subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
         stamp.write_text(wanted)
     return python
+
+
+def peer_packages(name: str, requirements: Sequence[str]) -> Path:
+    """A folder for `PYTHONPATH` with a peer that uses this environment's libraries, made on first use."""
+    folder = WORK / "peers" / name
+    stamp, wanted = folder / "requirements.txt", "\n".join(requirements)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        options = ["--quiet", "--upgrade", "--no-deps", "--target", folder]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *requirements], check=True)
+        stamp.write_text(wanted)
+    return folder

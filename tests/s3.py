@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 import pytest
 
 KEY, SECRET = "made-up-key", "made-up/secret"
+REQUESTS = []
+"""The path of each request that moto has answered."""
 
 
 @functools.cache
@@ -32,6 +34,7 @@ def s3_endpoint():
     def one_at_a_time(environ, start_response):
         # moto checks a write's condition and then writes, which S3 does as one step.
         with turn:
+            REQUESTS.append(environ["PATH_INFO"])
             return list(moto(environ, start_response))
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
