@@ -28,8 +28,9 @@ bench: .venv/tests.done
 	failed=; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed="$$failed $$name"; done; \
 	test -z "$$failed" || { echo "Failed:$$failed" >&2; exit 1; }
 
-gpu-check: .venv/tests.done
-	$(BIN)/python -m benchmarks.gpu_check
+# It installs nothing, since a machine with a GPU may have no network. docs/performance.md says what it needs.
+gpu-check:
+	$(if $(wildcard .venv/tests.done),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
 
 .venv/product.done: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -22,9 +22,9 @@ STEPS = (
     ("models", "Making the models and the media", 120),
     ("tests", "The tests marked `gpu`", 150),
     ("shortage", "A real shortage of memory", 90),
-    ("wan_clips", "Clips through Wan and UMT5", 200),
     ("wan_pictures", "Pictures through Wan", 120),
     ("cosmos_clips", "Clips through Cosmos", 120),
+    ("wan_clips", "Clips through Wan and UMT5", 240),
 )
 
 

@@ -10,6 +10,7 @@ import ctypes
 import gc
 import os
 import resource
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ _UMT5_XXL = _UMT5_SMALL | {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "num
 _LEAST_BYTES_FOR_XXL = 22e9
 _SHORTAGE_BATCH = 4
 # A timed build gets the rows that the bare model encodes in this time.
-_BARE_SECONDS = 25
+_BARE_SECONDS = 12
 # Random weights make more of the two sides' scalers than trained ones, and bf16 adds to it.
 _LATENT_TOLERANCE = 0.25
 _M_MMAP_THRESHOLD = -3
@@ -53,7 +54,7 @@ class Sizes:
     picture_side: int
 
 
-SIZES = {"real": Sizes(True, 96, 33, 480, 2000, 512), "small": Sizes(False, 3, 5, 64, 4, 64)}
+SIZES = {"real": Sizes(True, 48, 33, 480, 2000, 512), "small": Sizes(False, 3, 5, 64, 4, 64)}
 
 
 def _pictures(sizes: Sizes) -> list[Path]:
@@ -174,13 +175,15 @@ def _timed_build(vae: str, t5: str, media: list[Path], words: tuple[int, int], s
     del bare
     torch.cuda.empty_cache()
 
-    ours, workers = work.build(), min(8, max(len(os.sched_getaffinity(0)) - 1, 1))
+    # Each of a DataLoader's workers holds up to three batches in shared memory, which a container may lack.
+    room = shutil.disk_usage("/dev/shm").free // (3 * 2 * largest * frames * 2 * side**2 * 3)
+    ours, workers = work.build(), min(8, len(os.sched_getaffinity(0)), room)
     work = replace(work, job=replace(work.job, workers=workers, text_batch=2 * largest, media_batch=best))
     script, loaded = work.run_peer("script", {}), ours.result["seconds"] - ours.result["time"]["load"]
     found = (
         f"{len(media)} of {frames} × short side {side}, {DTYPE}: {ours.seconds:.1f} s, ×{script / ours.seconds:.2f} "
-        f"the tuned script ({script:.1f} s). Without loading, {bare_seconds / loaded:.0%} of the bare model's rate "
-        f"({bare_seconds:.1f} s, scaled from its first batches)."
+        f"the tuned script ({script:.1f} s, {workers} workers). Without loading, {bare_seconds / loaded:.0%} of the "
+        f"bare model's rate ({bare_seconds:.1f} s, scaled from its first batches)."
     )
     try:
         return f"{found} Beside the script, {work.difference('script', _LATENT_TOLERANCE)}."

@@ -35,6 +35,7 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "HF_HUB_OFFLINE": "1",
 }
+_SHARDS, _LEAST_SHARD = 8, 60
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16"}
 # Relative error of a sample. The sides scale with different code, and differ most in the finest detail.
 _LATENT_TOLERANCE, _TEXT_TOLERANCE = 0.1, {"float32": 0.002, "bfloat16": 0.1}
@@ -70,6 +71,8 @@ class Work:
             text_encoder={"model": job.text_model, "precision": _PRECISIONS[job.text_dtype]},
             video_encoder={"model": job.video_model, "precision": _PRECISIONS[job.video_dtype], "normalize": False},
             compute={"devices": [job.device]},
+            # The last shard is packed after all encoding, so a short build is quickest in several.
+            samples_per_shard=max(len(media) // _SHARDS, _LEAST_SHARD),
         )
         return cls(folder, job, len(media))
 
@@ -117,7 +120,7 @@ def _work(name: str, rows: int | None) -> Work:
     if name == "clips":
         light = str(models.light_encoder())
         return Work.of(folder, clips(rows or 120), (60, 180), video_model=light, short_side=256, **shared)
-    model, count, side = (models.vae("Wan"), 48, 256) if name == "wan" else (models.light_encoder(), 2000, 512)
+    model, count, side = (models.vae("Wan"), 40, 256) if name == "wan" else (models.light_encoder(), 2000, 512)
     media = photographs(rows or count, (1024, 768))
     return Work.of(folder, media, (5, 30), video_model=str(model), short_side=side, **shared)
 

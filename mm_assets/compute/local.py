@@ -23,6 +23,7 @@ class LocalRunner(Runner):
     def __init__(self, allocations: Sequence[Allocation]) -> None:
         self.allocations = allocations
         self._idle: list[Worker] = []
+        self._pickled: tuple[StageCall, bytes] | None = None
         weakref.finalize(self, _stop_all, self._idle)
 
     def run(self, call: StageCall, shards: Sequence[str]) -> Iterator[Receipt]:
@@ -46,7 +47,10 @@ class LocalRunner(Runner):
         super().close()
 
     def _run(self, call: StageCall, shards: Sequence[str]) -> Iterator[Receipt]:
-        pickled, waiting, free = pickled_call(call), deque(shards), deque(self.allocations)
+        # A background thread comes with the same call for each shard, and a call holds the whole plan.
+        if self._pickled is None or self._pickled[0] is not call:
+            self._pickled = call, pickled_call(call)
+        pickled, waiting, free = self._pickled[1], deque(shards), deque(self.allocations)
         busy: dict[Worker, str] = {}
         deaths = Counter[str]()
         error: BaseException | None = None

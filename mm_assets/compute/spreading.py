@@ -28,6 +28,7 @@ class SpreadingRunner(InlineRunner):
         stage, cores = call.definition, self.allocation.decoders or usable_cores()
         is_large = cores >= _LEAST_CORES and sum(call.plan.by_name[shard].rows for shard in shards) >= _LEAST_ROWS
         # How this process reaches a remote output may be set in its memory alone.
-        if call.plan.models or not stage.follows or not is_large or is_url(output_of(call.recipe).root):
+        is_remote = any(map(is_url, (output_of(call.recipe).root, *call.recipe.reused_outputs)))
+        if call.plan.models or not stage.follows or not is_large or is_remote:
             return self
         return LocalRunner([Allocation("cpu", 1, cores // min(stage.shards_at_once, len(shards)))])

@@ -218,9 +218,9 @@ class BatchedVideoEncoder:
     def _run(self, network: Resident[VideoNetwork], clips: Sequence[Pixels]) -> Tensor:
         """`[T, H, W, 3]` each, to `[B, C, t, h, w]` on the device, which may still be at work on it."""
         module = network.on_device()
-        pixels = devices.model_input(clips, network.device)
+        pixels = devices.model_input(clips, network.device).to(module.dtype)
         with network.clocked():
-            latents = module.encode(pixels.to(module.dtype))
+            latents = module.encode(pixels)
         self._check_shape("encode", pixels, latents, (len(clips), *self._output.latent_shape(*pixels.shape[2:])))
         # The model runs again before these are read, and may write into the tensor that it gave.
         return latents.clone()

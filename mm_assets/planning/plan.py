@@ -18,6 +18,8 @@ from mm_assets.publishing.forgetting import finish_forgetting
 from mm_assets.publishing.mending import distrust_damaged_tars
 from mm_assets.publishing.record import changed_versions
 
+_NOTABLE_WAIT_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -39,13 +41,16 @@ def make_plan(pipeline: Pipeline, models: Models, retry: bool = False, listener:
     require_own_output(pipeline)
     require_links(pipeline.recipe)
     with storage.lock(PLAN_LOCK), discarding_damage(storage):
+        locked = time.perf_counter()
         finish_forgetting(pipeline, storage)
         distrust_damaged_tars(storage, changed_versions(storage))
+        tidied = time.perf_counter()
         with drafting(pipeline, storage, models, retry=retry) as draft:
             states = Freshness(storage, pipeline, draft.plan, restamp=True).states()
             require_room(draft, states)
             plan = store_plan(draft, bool(pending_in(states)))
-    seconds = time.perf_counter() - start
-    for activity, spent in {"plan": seconds - sum(draft.timings.values()), **draft.timings}.items():
+    end = time.perf_counter()
+    waited = {"wait": locked - start} if locked - start > _NOTABLE_WAIT_SECONDS else {}
+    for activity, spent in {**waited, "plan": end - tidied - sum(draft.timings.values()), **draft.timings}.items():
         listener.spent(activity, spent)
-    return Planned(plan, states, seconds)
+    return Planned(plan, states, end - start)
