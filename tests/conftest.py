@@ -37,7 +37,7 @@ if HURRIED not in os.environ.get("PYTHONPATH", ""):
     importlib.import_module("tests.hurried.sitecustomize")
 
 # The files that take longest. One that began last would leave the other workers idle.
-FIRST = ("orchestration/test_daemon.py", "compute/test_cluster.py", "stages/test_kills.py")
+FIRST = ("test_gpu_check.py", "orchestration/test_daemon.py", "compute/test_cluster.py", "stages/test_kills.py")
 
 
 def pytest_collection_modifyitems(items):

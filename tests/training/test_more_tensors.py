@@ -136,14 +136,6 @@ def test_lightning_carries_them(tmp_path):
     assert_carries_all(batches)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("workers", [0, 1])
-def test_pinning_reaches_stacks_and_lists(tmp_path, workers):
-    [batch] = diffusion_loader(publish(tmp_path, ROWS), 4, num_workers=workers, pin_memory=True)
-    assert_carries_all([batch])
-    assert all(tensor.is_pinned() for tensor in (batch["dino"], *batch["boxes"]) if tensor.numel())
-
-
 @pytest.mark.parametrize("task", WAYS)
 def test_only_datasets_with_the_same_tensors_are_blended(tmp_path, task):
     kinds = {"one": {"dino": np.ones(2)}, "longer": {"dino": np.ones(3)}, "whole": {"dino": np.ones(2, int)}, "no": {}}

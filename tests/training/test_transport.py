@@ -1,11 +1,14 @@
 from dataclasses import dataclass
 from itertools import chain, islice
 
+import numpy as np
 import pytest
 import torch
 
+from mm_assets.training import diffusion_loader
 from mm_assets.training.loader import Feed, Loader, Source
 from mm_assets.training.transport import Outbox, zeros
+from tests.published import Row, publish
 
 
 @dataclass
@@ -102,6 +105,15 @@ def test_pinning_reaches_every_field():
     batch = from_a_worker(assorted, pin_memory=True)
     assert batch["turned"].is_pinned()
     assert batch["nested"][0].mask.is_pinned()
+
+
+@pytest.mark.parametrize("pin", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_pinning_reaches_stacks_and_lists(tmp_path, workers, pin):
+    rows = [Row(tensors={"dino": np.full(3, n, np.float32), "boxes": np.full((n, 4), n, np.int16)}) for n in (1, 2)]
+    [batch] = diffusion_loader(publish(tmp_path, rows), 2, num_workers=workers, pin_memory=pin, shuffle=False)
+    assert batch["dino"].tolist() == [[1] * 3, [2] * 3] and [boxes.sum() for boxes in batch["boxes"]] == [4, 16]
+    assert all(tensor.is_pinned() == pin for tensor in (batch["dino"], *batch["boxes"]))
 
 
 @pytest.mark.gpu
