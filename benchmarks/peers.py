@@ -33,6 +33,7 @@ _ENVIRONMENT = {
     "GOMP_SPINCOUNT": "3000",
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "THP_MEM_ALLOC_ENABLE": "1",
     "HF_HUB_OFFLINE": "1",
 }
 _SHARDS, _LEAST_SHARD = 8, 60
@@ -120,7 +121,7 @@ def _work(name: str, rows: int | None) -> Work:
     if name == "clips":
         light = str(models.light_encoder())
         return Work.of(folder, clips(rows or 120), (60, 180), video_model=light, short_side=256, **shared)
-    model, count, side = (models.vae("Wan"), 40, 256) if name == "wan" else (models.light_encoder(), 2000, 512)
+    model, count, side = (models.vae("Wan"), 120, 256) if name == "wan" else (models.light_encoder(), 2000, 512)
     media = photographs(rows or count, (1024, 768))
     return Work.of(folder, media, (5, 30), video_model=str(model), short_side=side, **shared)
 

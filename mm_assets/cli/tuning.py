@@ -16,6 +16,9 @@ def tune_process() -> None:
     # By default torch's idle threads spin for milliseconds, on cores that the decoders need.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # A VAE's large tensors are new memory in each layer. In huge pages, they cost far fewer page faults.
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # By default glibc gives each batch's buffers back to the kernel, and pays page faults for the next.
     if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
         set_option(_M_MMAP_THRESHOLD, 32 << 20)
