@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-_ROW = re.compile(r"\| (.+?) \| (.+?) \| \*\*×([\d.]+)\*\* \| ([\d.]+) to ([\d.]+) \|")
+_ROW = re.compile(r"\| (.+?)(?: [†‡§])? \| (.+?) \| \*\*×([\d.]+)\*\* \| ([\d.]+) to ([\d.]+) \|")
 
 
 def main() -> None:
@@ -19,12 +19,15 @@ def main() -> None:
     labels, ratios, lows, highs = zip(*reversed(rows), strict=True)
     figure = Figure(figsize=(8, 0.55 * len(rows) + 0.8), dpi=110, layout="constrained")
     axes = figure.subplots()
-    axes.barh(labels, ratios, color="#2b6cb0", height=0.6)
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#2b6cb0", height=0.6)
     axes.hlines(labels, lows, highs, color="black", linewidth=1)
     axes.axvline(1, color="#c53030", linewidth=1)
     for position, (ratio, high) in enumerate(zip(ratios, highs, strict=True)):
-        axes.annotate(f"×{ratio:g}", (high, position), (5, 0), textcoords="offset points", va="center", weight="bold")
-    axes.set(xlabel="times as fast as the peer (red line), on two CPU cores", xlim=(0, max(highs) * 1.1))
+        end = max(high, 1), position
+        axes.annotate(f"×{ratio:g}", end, (5, 0), textcoords="offset points", va="center", weight="bold")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("×{x:g}")
+    axes.set(xlabel="times as fast as the peer, on two CPU cores", xlim=(min(lows) * 0.8, max(highs) * 1.6))
     axes.tick_params(labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "images" / "speed.png")
