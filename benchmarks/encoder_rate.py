@@ -25,7 +25,7 @@ from tests.driving import drive
 
 _TOLERANCE = {"fp32": 0.004, "bf16": 0.05}
 _ON_A_GPU = {"clips": 200, "side": 256, "frames": 33}
-_ON_A_CPU = {"Cosmos": {"clips": 64, "side": 256, "frames": 9}, "Wan": {"clips": 160, "side": 64, "frames": 5}}
+_ON_A_CPU = {"Cosmos": {"clips": 160, "side": 256, "frames": 9}, "Wan": {"clips": 160, "side": 64, "frames": 5}}
 
 
 def compare(name: str, media: list[Path], side: int, frames: int, device: torch.device, repeats: int) -> None:
