@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-_ROW = re.compile(r"\| (.+?)(?: [†‡§])? \| (.+?) \| \*\*×([\d.]+)\*\* \| ([\d.]+) to ([\d.]+) \|")
+_ROW = re.compile(r"\| (.+?)(?: [†‡])? \| (.+?) \| \*\*×([\d.]+)\*\* \| ([\d.]+) to ([\d.]+) \|")
 
 
 def main() -> None:
