@@ -14,7 +14,6 @@ from tests.s3 import KEY, SECRET
 
 RAY = {"kind": "ray", "address": ADDRESS}
 CONVOLUTION = """
-import os, pathlib, time
 import torch
 from mm_assets.grid import Grid
 
@@ -25,12 +24,6 @@ class Network(torch.nn.Sequential):
         return self(torch.nn.functional.pad(pixels, (0, 0, 0, 0, 3, 0)))
 
 def make():
-    # Ray's first actor could do all of these tiny shards before the second has started, so it waits for that one.
-    if node := os.environ.get("RAY_RAYLET_PID"):
-        here, deadline = pathlib.Path(__file__).parent, time.monotonic() + 120
-        (here / f"{node}.arrived").touch()
-        while len(list(here.glob("*.arrived"))) < 2 and time.monotonic() < deadline:
-            time.sleep(0.05)
     torch.manual_seed(0)
     return Network(torch.nn.Conv3d(3, 64, (4, 8, 8), (4, 8, 8)), torch.nn.GELU(), torch.nn.Conv3d(64, 16, 1))
 """
@@ -38,6 +31,25 @@ WATCHED_BUILD = (
     "import sys; from tests.driving import drive;"
     "from tests.compute.watched import watched_models; drive(sys.argv[1], watched_models(sys.argv[2]))"
 )
+# A shard goes to whichever actor is ready, so the first could do all of a stage's tiny shards before the second has
+# started. This is the command line, with actors that wait until each node has been given a shard of their step.
+MEETING_COMMAND = """
+import os, pathlib, sys
+from mm_assets.cli import main
+from mm_assets.compute import on_ray
+from tests.compute.watched import until
+
+folder = pathlib.Path(sys.argv.pop(1))
+
+class Meeting(on_ray.Encoder):
+    def run(self, order, shard):
+        (folder / f"{order.name}.{os.environ['RAY_RAYLET_PID']}.arrived").touch()
+        until(lambda: len(list(folder.glob(f"{order.name}.*"))) == 2)
+        return super().run(order, shard)
+
+on_ray.Encoder = Meeting
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -101,11 +113,12 @@ def test_one_worker_two_workers_two_ranks_and_two_nodes_give_the_same_tars(netwo
     check(["brightness", "colour", "text_embeddings", "video_latents", "packed_shards"])
 
     project.set(output="ray", compute=RAY)
-    result = json.loads(network.run("mm-assets", "build", project.path, "--json").splitlines()[-1])
+    printed = network.run("python", "-c", MEETING_COMMAND, tmp_path, "build", project.path, "--json")
+    result = json.loads(printed.splitlines()[-1])
     assert (result["texts_encoded"], result["media_encoded"]) == (16, 16)
     assert result["computed"] == {"brightness": 16, "colour": 16}
-    check(["video_latents"])
-    assert len(list(project.folder.glob("*.arrived"))) == 2
+    check(["brightness", "colour", "text_embeddings", "video_latents"])
+    assert len(list(tmp_path.glob("*.arrived"))) == 4 * 2
 
 
 def test_the_manuals_deployment_builds_on_postgres_ray_and_s3(network, second_node, tmp_path):
